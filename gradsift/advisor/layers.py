@@ -1,0 +1,129 @@
+"""Statistics for layers rather than parameters, and how redundant each layer's backward work is."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradsift.records import Flags, Floats, RunData, Series
+
+# Statistics that are means over a layer's parameters, weighted by the square of another.
+_WEIGHTED_BY = {"cosine": "grad_norm", "update_ratio": "weight_norm"}
+# Statistics that combine as lengths do.
+_SQUARED = ("grad_norm", "grad_norm_ema", "weight_norm", "update_ratio")
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    """Typical values over the later half of a profile. None where nothing was measured."""
+
+    layer: str
+    elements: int
+    forward_ms: float | None
+    backward_ms: float | None
+    grad_norm: float | None
+    cosine: float | None
+    update_ratio: float | None
+    density: float | None
+    #: Its share of all layers' first-order loss decrease.
+    progress: float | None
+    #: The part of its share of backward time that its share of progress does not match, 0 to 1.
+    redundancy: float | None
+
+
+def by_layer(data: RunData, statistic: str) -> Series:
+    """A statistic with one column for each layer of `Model.columns_by_layer`."""
+    series = data.series[statistic]
+    groups = list(data.model.columns_by_layer().values())
+    order = [column for group in groups for column in group]
+    starts = np.cumsum([0, *map(len, groups[:-1])])
+    if not len(series.steps):
+        return Series.empty(len(groups))
+
+    def total(values: Floats) -> Floats:
+        return np.add.reduceat(np.where(series.measured, values, 0.0)[:, order], starts, axis=1)
+
+    with np.errstate(all="ignore"):
+        values = series.values**2 if statistic in _SQUARED else series.values
+        weights = None
+        if statistic in _WEIGHTED_BY:
+            weights = data.series[_WEIGHTED_BY[statistic]].at(series.steps).values ** 2
+        elif statistic == "density":
+            weights = np.array([parameter.size for parameter in data.model.parameters], float)
+        combined = total(values) if weights is None else total(values * weights) / total(weights)
+        if statistic in _SQUARED:
+            combined = np.sqrt(combined)
+    measured = np.logical_or.reduceat(series.measured[:, order], starts, axis=1)
+    return Series(series.steps, np.where(measured, combined, np.nan), measured)
+
+
+def telling_steps(data: RunData, series: Series) -> Flags:
+    """The rows that say most about the rest of the run.
+
+    They are the later half of those at a working learning rate: in a warm-up, or at the end of
+    a decay, every layer looks idle.
+    """
+    rates = {step.step: step.lr or 0.0 for step in data.steps}
+    peak = max(rates.values(), default=0.0)
+    working = np.array([rates.get(step, peak) >= peak / 2 for step in series.steps.tolist()], bool)
+    if not working.any():
+        return working
+    first, last = series.steps[working][[0, -1]]
+    return working & (series.steps >= (first + last) / 2)
+
+
+def typical(values: Floats) -> list[float | None]:
+    """Each column's median over its finite values."""
+    columns = (column[np.isfinite(column)] for column in values.T)
+    return [float(np.median(column)) if len(column) else None for column in columns]
+
+
+def module_times(data: RunData) -> dict[str, tuple[float, float]]:
+    """Each timed module's own forward and backward milliseconds in a typical step."""
+    forward, backward = (typical(data.series[name].values) for name in ("forward_ms", "backward_ms"))
+    return {
+        name: (ahead or 0.0, back or 0.0)
+        for name, ahead, back in zip(data.model.modules, forward, backward, strict=True)
+        if ahead is not None or back is not None
+    }
+
+
+def summarize(data: RunData) -> list[LayerSummary]:
+    def later(statistic: str) -> Floats:
+        series = by_layer(data, statistic)
+        return series.values[telling_steps(data, series)]
+
+    columns = data.model.columns_by_layer()
+    times = module_times(data)
+    all_backward = sum(times[layer][1] for layer in columns if layer in times)
+    earned = [
+        max(0.0, float(column[np.isfinite(column)].sum())) if np.isfinite(column).any() else None
+        for column in later("loss_decrease").T
+    ]
+    all_earned = math.fsum(value for value in earned if value is not None)
+    statistics = {
+        name: typical(later(name)) for name in ("grad_norm", "cosine", "update_ratio", "density")
+    }
+
+    summaries = []
+    for index, (layer, parameters) in enumerate(columns.items()):
+        forward, backward = times.get(layer, (None, None))
+        own = earned[index]
+        progress = own / all_earned if own is not None and all_earned else None
+        redundancy = None
+        if progress is not None and backward:
+            redundancy = max(0.0, 1 - progress / (backward / all_backward))
+        summaries.append(
+            LayerSummary(
+                layer=layer,
+                elements=sum(data.model.parameters[number].size for number in parameters),
+                forward_ms=forward,
+                backward_ms=backward,
+                progress=progress,
+                redundancy=redundancy,
+                **{name: values[index] for name, values in statistics.items()},
+            )
+        )
+    return summaries

@@ -1,0 +1,1 @@
+"""A user's model and optimizer: layers, branches, step hooks and reading gradients."""

@@ -1,0 +1,118 @@
+"""Every private torch API that gradsift uses."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.eval_frame import OptimizedModule
+from torch.autograd.function import BackwardCFunction
+from torch.optim import Optimizer
+from torch.utils import _pytree
+from torch.utils.hooks import RemovableHandle
+
+_STEP_WRAPPER = inspect.unwrap(Optimizer.profile_hook_step)(lambda: None).__code__
+
+
+def missing() -> list[str]:
+    """The tracing APIs that this torch lacks."""
+    needed = [
+        (torch.autograd, "_get_sequence_nr"),
+        (torch._C, "_current_graph_task_id"),
+        (torch.autograd.graph.Node, "_sequence_nr"),
+        (torch.autograd.graph.Node, "_input_metadata"),
+    ]
+    return [name for owner, name in needed if not hasattr(owner, name)]
+
+
+def next_sequence_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def yields_scalar(node: Any) -> bool:
+    """Whether the forward operation behind a node gave a single number."""
+    return all(size == 1 for size in node._input_metadata[0].shape)
+
+
+def is_custom_function(node: Any) -> bool:
+    return isinstance(node, BackwardCFunction)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    return (leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor))
+
+
+def detached(value: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, Tensor.detach, value)
+
+
+def norms(tensors: list[Tensor], dtype: torch.dtype) -> list[float]:
+    """Many L2 norms in one call. The tensors share a device."""
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype)).tolist()
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` wrapped, if this is its wrapper."""
+    return module._orig_mod if isinstance(module, OptimizedModule) else None
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return (
+        isinstance(module, OptimizedModule | torch.jit.ScriptModule)
+        or getattr(module, "_compiled_call_impl", None) is not None
+    )
+
+
+def takes_step_hooks(optimizer: object) -> bool:
+    return isinstance(optimizer, Optimizer) and "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def step_depth(optimizer: Optimizer) -> int:
+    """How many calls of this optimizer's `step` are under way on this thread."""
+    depth = 0
+    frame = inspect.currentframe()
+    while frame is not None:
+        depth += frame.f_code is _STEP_WRAPPER and frame.f_locals.get("self") is optimizer
+        frame = frame.f_back
+    return depth
+
+
+def runs_last(handle: RemovableHandle) -> bool:
+    hooks = handle.hooks_dict_ref()
+    return not hooks or next(reversed(hooks)) == handle.id
+
+
+def run_last(handle: RemovableHandle) -> None:
+    hooks = handle.hooks_dict_ref()
+    if hooks is not None and handle.id in hooks:
+        hooks.move_to_end(handle.id)
+
+
+def other_profiler_in_use() -> bool:
+    """Whether a `torch.profiler` is recording or about to. Starting a second one can segfault."""
+    profiler = torch.autograd.profiler
+    try:
+        # A scheduled profiler that is waiting or warming up shows only in the step tracker.
+        return bool(
+            torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
+            or profiler._is_profiler_enabled
+            or "ProfilerStep" in profiler.KinetoStepTracker._step_dict
+        )
+    except AttributeError:
+        return True

@@ -1,0 +1,154 @@
+"""Finds residual connections in a backward pass, and the module that ends each one's branch."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+
+from gradsift.attach.calls import Call
+from gradsift.attach.graph import Op
+
+#: What `out += x` becomes when `out` is a view. So does `out *= x`, which only a run tells apart.
+IN_PLACE = "torch::autograd::CopySlices"
+_ADDS = ("AddBackward0", IN_PLACE)
+
+#: An op, and one of its slots.
+Edge = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Residual:
+    join: int
+    #: The module whose output can be detached to drop the branch, and that output's op.
+    module: int
+    cut: int
+    #: The edges by which each side's gradient reaches the fork.
+    branch_edges: tuple[Edge, ...]
+    skip_edges: tuple[Edge, ...]
+
+
+@dataclass(frozen=True)
+class _Side:
+    #: The join's slot that leads into it.
+    slot: int
+    #: Its ops that depend on the fork.
+    ops: frozenset[int]
+    heavy: int
+
+
+def find_residuals(
+    ops: Sequence[Op],
+    calls: Sequence[Call],
+    layers: Container[int],
+    is_scalar: Callable[[int], bool],
+) -> list[Residual]:
+    """The outermost residual connections whose branch can be dropped, latest first."""
+    by_sequence = {op.sequence: index for index, op in enumerate(ops)}
+    consumers = Counter(below for op in ops for below in op.inputs)
+    uses: Counter[int] = Counter()
+    makers: dict[int, list[int]] = {}  # Innermost module first.
+    for call in reversed(calls):
+        present = ([by_sequence[s] for s in output if s in by_sequence] for output in call.outputs)
+        used = {found[0] for found in present if found}
+        uses[call.module] += bool(used)
+        if len(used) == 1:
+            makers.setdefault(used.pop(), []).append(call.module)
+
+    found = []
+    inside: set[int] = set()
+    for join, op in enumerate(ops):
+        if op.name not in _ADDS or len(op.slots) != 2 or len(set(op.inputs)) != 2:
+            continue
+        if join in inside or is_scalar(join) or (split := _split(ops, join)) is None:
+            continue
+        fork, skip, branch = split
+        # A skip path is an identity or one projection. Ties come from hand-written activations.
+        if skip.heavy > 1 or skip.heavy == branch.heavy:
+            continue
+        inside |= branch.ops
+        ends = [
+            (module, cut)
+            for cut in _tail(ops, op.inputs[branch.slot], branch.ops, consumers)
+            for module in makers.get(cut, ())
+        ]
+        if ends:
+            module, cut = next((end for end in ends if end[0] in layers), ends[-1])
+            edges = [_edges(ops, join, side, fork) for side in (branch, skip)]
+            found.append(Residual(join, module, cut, *edges))
+
+    # Dropping detaches every call of the module, so each of them has to end a branch.
+    ending = Counter(residual.module for residual in found)
+    return [residual for residual in found if ending[residual.module] == uses[residual.module]]
+
+
+def only_through(ops: Sequence[Op], residuals: Sequence[Residual]) -> dict[int, set[int]]:
+    """For each branch's module, the parameters that the loss reaches by no other way."""
+    bits = {module: 1 << n for n, module in enumerate({r.module for r in residuals})}
+    cuts = {residual.cut: bits[residual.module] for residual in residuals}
+    lost: dict[int, int] = {}  # For each op, the branches whose loss cuts it off.
+    parameters: dict[int, set[int]] = {module: set() for module in bits}
+    for index, op in enumerate(ops):
+        here = lost.get(index, 0) | cuts.get(index, 0)
+        for below in op.inputs:
+            lost[below] = lost.get(below, here) & here
+        if op.parameter is not None and here:
+            for module, bit in bits.items():
+                if here & bit:
+                    parameters[module].add(op.parameter)
+    return parameters
+
+
+def _split(ops: Sequence[Op], join: int) -> tuple[int, _Side, _Side] | None:
+    """The fork, the cheaper side and the costlier side of an add, if its inputs have a fork."""
+    reached = {below: {slot} for slot, below in enumerate(ops[join].inputs)}
+    frontier = sorted(reached)
+    passed: list[int] = []
+    while frontier:
+        fork = heapq.heappop(frontier)
+        if len(reached[fork]) == 2:
+            break
+        passed.append(fork)
+        for below in ops[fork].inputs:
+            if below not in reached:
+                heapq.heappush(frontier, below)
+            reached.setdefault(below, set()).update(reached[fork])
+    else:
+        return None
+    if ops[fork].parameter is not None:
+        return None
+
+    dependent = {fork}
+    for index in reversed(passed):
+        if not dependent.isdisjoint(ops[index].inputs):
+            dependent.add(index)
+    sides = []
+    for slot in (0, 1):
+        members = frozenset(index for index in dependent if reached[index] == {slot})
+        sides.append(_Side(slot, members, sum(ops[index].heavy for index in members)))
+    skip, branch = sorted(sides, key=lambda side: side.heavy)
+    return fork, skip, branch
+
+
+def _tail(ops: Sequence[Op], last: int, branch: Container[int], uses: Counter[int]) -> list[int]:
+    """The branch's final ops, for as long as they form one line that nothing else reads."""
+    tail = []
+    line = [last]
+    while len(line) == 1 and uses[line[0]] == 1:
+        tail.append(line[0])
+        if ops[line[0]].heavy:
+            break
+        line = [below for below in ops[line[0]].inputs if below in branch]
+    return tail
+
+
+def _edges(ops: Sequence[Op], join: int, side: _Side, fork: int) -> tuple[Edge, ...]:
+    if not side.ops:
+        return ((join, side.slot),)
+    return tuple(
+        (index, slot)
+        for index in side.ops
+        for slot, below in enumerate(ops[index].slots)
+        if below == fork
+    )

@@ -1,0 +1,144 @@
+"""The user's model and optimizers, checked, unwrapped and named."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradsift.attach import internals
+from gradsift.errors import GradsiftError
+from gradsift.records import Model, Parameter
+
+Modules = nn.Module | Mapping[str, nn.Module]
+Optimizers = Optimizer | Sequence[Optimizer]
+
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _roots(model: object) -> dict[str, nn.Module]:
+    if isinstance(model, nn.Module):
+        return {"": model}
+    if isinstance(model, Mapping) and model:
+        named = all(isinstance(name, str) and name for name in model)
+        if named and all(isinstance(module, nn.Module) for module in model.values()):
+            return dict(model)
+    raise GradsiftError(
+        f"model must be a torch.nn.Module or a dict of named modules, not {type(model).__name__}. "
+        "The model comes first, then the optimizer."
+    )
+
+
+def _optimizers(given: object) -> list[Optimizer]:
+    found = []
+    for optimizer in given if isinstance(given, list | tuple) and given else [given]:
+        # Accelerate's and Lightning's wrappers hold the real one, which is where hooks go.
+        while not internals.takes_step_hooks(optimizer) and hasattr(optimizer, "optimizer"):
+            optimizer = optimizer.optimizer
+        if not isinstance(optimizer, Optimizer) or not internals.takes_step_hooks(optimizer):
+            raise GradsiftError(
+                "optimizer must be a torch.optim.Optimizer or a list of them, "
+                f"not {type(optimizer).__name__}."
+            )
+        found.append(optimizer)
+    return list(dict.fromkeys(found))
+
+
+class Target:
+    """Modules and parameters are numbered here, and the stored series use these numbers."""
+
+    def __init__(self, model: Modules, optimizer: Optimizers) -> None:
+        roots = _roots(model)
+        self.optimizers = _optimizers(optimizer)
+        self.compiled = False
+        self.parallel = False
+        self.module_names: list[str] = []
+        self.modules: list[nn.Module] = []
+        self.parameters: list[Tensor] = []
+        self._module_numbers: dict[int, int] = {}
+        self._parameter_numbers: dict[int, int] = {}
+        self._parameter_names: list[list[str]] = []
+        for prefix, root in roots.items():
+            for name, module in self._walk(prefix, root, ()):
+                self._add(name, module)
+        self.name = "+".join(type(self._unwrap(root)).__name__ for root in roots.values())
+
+        for number, held in enumerate(self.optimizers):
+            if not self.held_by(number):
+                raise GradsiftError(
+                    f"The optimizer ({type(held).__name__}) holds none of this model's parameters "
+                    f"({self.name}). Pass the model that it trains, or a dict of named modules."
+                )
+
+    def module_number(self, module: nn.Module) -> int | None:
+        return self._module_numbers.get(id(module))
+
+    def parameter_number(self, tensor: Tensor) -> int | None:
+        return self._parameter_numbers.get(id(tensor))
+
+    def held_by(self, optimizer: int) -> list[int]:
+        """The model's parameters in one optimizer now: groups can be added during training."""
+        groups = self.optimizers[optimizer].param_groups
+        numbers = (self.parameter_number(p) for group in groups for p in group["params"])
+        return [number for number in numbers if number is not None]
+
+    @property
+    def device(self) -> torch.device:
+        return self.parameters[self.held_by(0)[0]].device
+
+    def device_name(self) -> str:
+        device = self.device
+        return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+    def describe(self) -> Model:
+        """The model as it is now, with its layers in registration order."""
+        held = {n for optimizer in range(len(self.optimizers)) for n in self.held_by(optimizer)}
+        parameters = tuple(
+            Parameter(
+                name=names[0],
+                size=0 if nn.parameter.is_lazy(tensor) else tensor.numel(),
+                trainable=tensor.requires_grad and number in held,
+                aliases=tuple(names[1:]),
+            )
+            for number, (tensor, names) in enumerate(
+                zip(self.parameters, self._parameter_names, strict=True)
+            )
+        )
+        owners = {name.rpartition(".")[0] for names in self._parameter_names for name in names}
+        layers = tuple(name for name in self.module_names if name in owners)
+        return Model(self.name, parameters, tuple(self.module_names), layers)
+
+    def _unwrap(self, module: nn.Module) -> nn.Module:
+        self.compiled |= internals.is_compiled(module)
+        if isinstance(module, _PARALLEL):
+            self.parallel = True
+            return self._unwrap(module.module)
+        original = internals.compiled_original(module)
+        return module if original is None else self._unwrap(original)
+
+    def _walk(
+        self, name: str, module: nn.Module, above: tuple[int, ...]
+    ) -> Iterator[tuple[str, nn.Module]]:
+        module = self._unwrap(module)
+        if id(module) not in above:  # A child may keep its parent as an attribute.
+            yield name, module
+            for child_name, child in module.named_children():
+                yield from self._walk(_join(name, child_name), child, (*above, id(module)))
+
+    def _add(self, name: str, module: nn.Module) -> None:
+        if id(module) not in self._module_numbers:
+            self._module_numbers[id(module)] = len(self.modules)
+            self.modules.append(module)
+            self.module_names.append(name)
+        for own_name, tensor in module.named_parameters(recurse=False):
+            if id(tensor) not in self._parameter_numbers:
+                self._parameter_numbers[id(tensor)] = len(self.parameters)
+                self.parameters.append(tensor)
+                self._parameter_names.append([])
+            self._parameter_names[self._parameter_numbers[id(tensor)]].append(_join(name, own_name))

@@ -1,0 +1,1 @@
+"""Real workloads, and the sequence that `gradsift demo` runs on them."""

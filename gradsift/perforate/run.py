@@ -1,0 +1,239 @@
+"""`gradsift.apply`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradsift.attach import internals
+from gradsift.attach.run import Draft, Run
+from gradsift.attach.survey import Survey
+from gradsift.attach.target import Modules, Optimizers, Target
+from gradsift.errors import GradsiftError, PolicyError, warn, whole_number
+from gradsift.perforate import limits, state
+from gradsift.perforate.dropping import Dropper
+from gradsift.perforate.freezing import Freezer
+from gradsift.perforate.state import Structure
+from gradsift.policy import Policy, Schedule, Skipped
+from gradsift.policy.schema import to_text
+from gradsift.records import Skip
+from gradsift.store import Location, Writer, locate
+
+
+def apply(
+    model: Modules,
+    optimizer: Optimizers,
+    policy: Policy | str | os.PathLike[str],
+    *,
+    total_steps: int | None = None,
+    db: Location = None,
+    name: str | None = None,
+    start_step: int = 0,
+) -> AppliedRun:
+    """Skip the backward work that a policy names, and record what was skipped.
+
+    A policy that cannot be honoured raises `GradsiftError`: here if possible, and otherwise
+    before the first weight update. Closing the run undoes everything.
+
+    Args:
+        model: A module, or a dict of named modules.
+        optimizer: One optimizer or a list. A step is one update by the first.
+        policy: A `Policy`, or the path of its YAML or JSON file.
+        total_steps: The whole run's length, which the policy's percentages refer to.
+        db: A path or an SQLite URL. The default is `GRADSIFT_DB`, or else `gradsift.db`.
+        name: A name for the run, not all digits.
+        start_step: The number of the first step, when training resumes.
+    """
+    if total_steps is not None:
+        total_steps = whole_number("total_steps", total_steps, 1)
+    start_step = whole_number("start_step", start_step, 0)
+    if isinstance(policy, str | os.PathLike):
+        policy = Policy.load(policy)
+    elif not isinstance(policy, Policy):
+        raise PolicyError(f"policy must be a Policy or a file's path, not {type(policy).__name__}.")
+    target = Target(model, optimizer)
+    limits.check(target, policy, total_steps)
+    AppliedRun._refuse_second(target)
+    described = target.describe()
+    schedule = Schedule(policy, described, total_steps or 0)
+    writer = Writer(
+        locate(db),
+        kind="apply",
+        name=name,
+        model=described,
+        device=target.device_name(),
+        planned_steps=total_steps,
+        policy=to_text(policy, "json"),
+    )
+    return AppliedRun(target, writer, policy, schedule, total_steps or 0, start_step)
+
+
+def _has_stepped(optimizer: Optimizer) -> bool:
+    # Adagrad fills its state at once, with a step count of zero.
+    return any(entry and float(entry.get("step", 1)) for entry in optimizer.state.values())
+
+
+class AppliedRun(Run):
+    _attached: ClassVar[list[AppliedRun]] = []
+
+    def __init__(
+        self,
+        target: Target,
+        writer: Writer,
+        policy: Policy,
+        schedule: Schedule,
+        total_steps: int,
+        start_step: int,
+    ) -> None:
+        super().__init__(target, writer, start_step)
+        self._attached.append(self)
+        self._policy = policy
+        self._schedule = schedule
+        self._total_steps = total_steps
+        self._resumed = start_step > 0
+        self._begun = False
+        self._warned: set[str] = set()
+        self._freezer = Freezer(target)
+        self._dropper = Dropper(target)
+        self._model = target.describe()
+        self._module_numbers = {name: n for n, name in enumerate(target.module_names)}
+        self._structure: Structure | None = None
+        self._survey = Survey(target) if policy.rules else None
+        self._planned = schedule.at(start_step)
+        # The plan of the latest backward pass. A second optimizer updates after the step has ended.
+        self._in_force = self._planned
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `load_state_dict` needs to resume bit for bit. Save it with the optimizer's."""
+        return state.save(self._open.step, self._structure)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resume from a saved state. Call it before the first step."""
+        if self._begun or self._ended:
+            raise GradsiftError("load_state_dict must come before the run's first step.")
+        step, structure = state.restore(state_dict, self._target.describe())
+        if structure is not None and self._policy.rules:
+            self._adopt(structure)
+        self._resumed = True
+        self._open = Draft(step, time.perf_counter())
+        self._plan(step)
+        self._in_force = self._planned
+
+    @classmethod
+    def _refuse_second(cls, target: Target) -> None:
+        for run in cls._attached:
+            if any(run._target.parameter_number(p) is not None for p in target.parameters):
+                raise GradsiftError(
+                    f"Run {run.id} is already applying a policy to this model. Close it first."
+                )
+
+    def _on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
+        self._in_force = self._planned
+        seen = None if self._survey is None else self._survey.add_pass(roots)
+        outermost = not internals.in_backward()
+
+        def end() -> None:
+            if seen is not None:
+                seen.release()
+            if outermost:  # Now, so that the user's gradient clipping does not count them.
+                self._discard(self._in_force.frozen)
+
+        return end
+
+    def _before_update(self, optimizer: int, draft: Draft) -> None:
+        if self._survey is not None:
+            self._finish_survey(self._survey)
+        if not self._begun:
+            self._begun = True
+            if self._policy.rules and not self._resumed:
+                self._check_fresh()
+        # A gradient of zeros, as `zero_grad(set_to_none=False)` leaves, would still move a weight.
+        self._discard(self._in_force.frozen)
+        for branch in self._model.branches or ():
+            if branch.name in self._in_force.dropped:
+                self._discard(branch.parameters)
+
+    def _after_update(self, optimizer: int, draft: Draft) -> None:
+        if optimizer == 0:
+            draft.skips = self._skips(draft.step, self._in_force)
+            self._plan(draft.step + 1)
+
+    def _on_error(self, error: Exception) -> None:
+        self._writer.note(str(error))
+        self._end("failed")
+        raise error
+
+    def _detach(self) -> None:
+        self._attached.remove(self)
+        self._stop_survey()
+        self._freezer.arm(())
+        self._dropper.arm(())
+
+    def _plan(self, step: int) -> None:
+        self._planned = self._schedule.at(step)
+        # Until the structure is known, frozen parameters' gradients are computed and discarded.
+        if self._structure is not None:
+            self._freezer.arm(self._planned.frozen - self._structure.feeding)
+            self._dropper.arm(self._planned.dropped)
+
+    def _discard(self, parameters: Collection[int]) -> None:
+        for number in parameters:
+            self._target.parameters[number].grad = None
+
+    def _finish_survey(self, survey: Survey) -> None:
+        if survey.calls.error is not None:
+            raise survey.calls.error
+        limits.refuse([limits.HIDDEN] if self._target.compiled or not survey.passes else [])
+        self._adopt(Structure(survey.model(), frozenset(survey.feeding_checkpoints())))
+        self._open.traced = True
+
+    def _adopt(self, structure: Structure) -> None:
+        self._schedule = Schedule(self._policy, structure.model, self._total_steps)
+        self._stop_survey()
+        self._structure, self._model = structure, structure.model
+        self._writer.put(structure.model)
+        for caution in self._schedule.cautions():
+            self._caution(caution)
+        if not structure.feeding.isdisjoint(self._schedule.freezable):
+            self._caution(
+                "Frozen layers feed a reentrant checkpoint, so their gradients are computed and "
+                "then discarded. Checkpoint with use_reentrant=False to save that time."
+            )
+
+    def _stop_survey(self) -> None:
+        survey, self._survey = self._survey, None
+        if survey is not None:
+            survey.remove()
+
+    def _check_fresh(self) -> None:
+        if any(_has_stepped(optimizer) for optimizer in self._target.optimizers):
+            self._caution(
+                "The optimizer has already taken steps, but the policy starts again from step 0. "
+                "To resume, pass start_step= or call run.load_state_dict()."
+            )
+
+    def _caution(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._writer.note(message)
+            warn(message)
+
+    def _skips(self, step: int, skipped: Skipped) -> list[Skip]:
+        frozen = (self._model.parameters[number] for number in skipped.frozen)
+        by_rule = {
+            "freeze": {parameter.layer for parameter in frozen if parameter.trainable},
+            "branch_drop": skipped.dropped,
+        }
+        skips = []
+        for rule, layers in by_rule.items():
+            if layers:
+                flags = np.zeros(len(self._module_numbers), dtype=bool)
+                flags[[self._module_numbers[layer] for layer in layers]] = True
+                skips.append(Skip(step, rule, flags))
+        return skips

@@ -1,0 +1,71 @@
+"""The scalar types of a policy file, read from text as people type it."""
+
+from __future__ import annotations
+
+from decimal import Decimal, InvalidOperation
+from typing import Annotated
+
+from pydantic import BeforeValidator, PlainSerializer, PlainValidator
+
+_LARGEST = 10**15
+
+
+def _number(value: object, example: str) -> tuple[Decimal, bool]:
+    """The number, and whether it was written as a percentage."""
+    if not isinstance(value, str | int | float) or isinstance(value, bool):
+        raise ValueError(f"must be a number, such as {example}")
+    text = str(value).strip()
+    try:
+        number = Decimal(text.removesuffix("%"))
+    except InvalidOperation:
+        hint = "a point, not a comma, marks decimals" if "," in text else f"write it like {example}"
+        raise ValueError(f"{text!r} is not a number; {hint}") from None
+    if not number.is_finite() or number.copy_abs() > _LARGEST:
+        raise ValueError(f"{text!r} is not a usable number; write it like {example}")
+    return (number / 100, True) if text.endswith("%") else (number, False)
+
+
+def _share(value: object) -> float:
+    number, percent = _number(value, "0.3 or 30%")
+    if not 0 <= number <= 1:
+        hint = f"; for {value} percent write {value}%" if not percent and 1 < number <= 100 else ""
+        raise ValueError(f"{value} is not between 0 and 1 (0% and 100%){hint}")
+    return float(number)
+
+
+def _point(value: object) -> int | float:
+    number, percent = _number(value, "500 (a step) or 40% (of the run)")
+    whole = str(value).strip().lstrip("+").isdigit()
+    if number < 0:
+        raise ValueError(f"{value} is negative; write a step such as 500, or a share such as 40%")
+    if whole and number == 1:
+        raise ValueError("1 could be step 1 or the whole run; write 100%, or the step 0 or 2")
+    if percent or (not whole and number <= 1):
+        return _share(value)
+    if number != number.to_integral_value():
+        raise ValueError(f"{value} is neither a whole step nor a share up to 1.0; is it {value}%?")
+    return int(number)
+
+
+def show_point(point: int | float) -> int | str:
+    """A point as the file writes it: `500`, or `40%`."""
+    if isinstance(point, int):
+        return point
+    return f"{(Decimal(repr(point)) * 100).normalize():f}%"
+
+
+def _names(value: object) -> object:
+    names = [value] if isinstance(value, str | int) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(n, str | int) for n in names):
+        raise ValueError("must be a list of layer names, such as [stem, blocks.0]")
+    stripped = [str(name).strip() for name in names]
+    if "" in stripped:
+        raise ValueError('has an empty name; remove it, or write "*" for the whole model')
+    return stripped
+
+
+#: A share of something, from 0 to 1.
+Share = Annotated[float, PlainValidator(_share)]
+#: A point in training: an int is a step, and a float is a share of `total_steps`.
+Point = Annotated[int | float, PlainValidator(_point), PlainSerializer(show_point)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]

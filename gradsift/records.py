@@ -1,0 +1,249 @@
+"""Plain typed data that the parts hand each other.
+
+`Model` and `Graph` are stored as JSON, so a field added to them or their parts needs a default.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Integers = NDArray[np.int64]
+
+RunKind = Literal["profile", "apply"]
+Status = Literal["running", "finished", "failed", "interrupted", "lost"]
+Severity = Literal["error", "warning", "info"]
+
+#: Series with one column for each of `Model.parameters`.
+STATISTICS = (
+    "grad_norm",
+    "grad_norm_ema",
+    "weight_norm",
+    "cosine",
+    "update_ratio",
+    "density",
+    "loss_decrease",
+)
+#: Series with one column for each of `Model.modules`.
+TIMINGS = ("forward_ms", "backward_ms")
+
+
+def ancestors(name: str) -> Iterator[str]:
+    """Yield a dotted name and every name above it, the root's empty one last."""
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+    yield ""
+
+
+def label(layer: str) -> str:
+    """A layer's name for people: the root module's own is empty."""
+    return layer or "(model)"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    size: int
+    #: It requires a gradient and an optimizer holds it.
+    trainable: bool
+    #: The other names of a tied weight.
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def layer(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The costly side of one residual connection, named by its last layer."""
+
+    name: str
+    #: Indices of the parameters that get no gradient while the branch is dropped.
+    parameters: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    parameters: tuple[Parameter, ...]
+    #: Every module's name, in `named_modules()` order.
+    modules: tuple[str, ...]
+    #: The modules that own parameters, in execution order once a step has been seen.
+    layers: tuple[str, ...]
+    #: In execution order. None until a backward pass has been seen.
+    branches: tuple[Branch, ...] | None = None
+
+    def columns_by_layer(self) -> dict[str, list[int]]:
+        """Each layer's parameter indices. A tied weight counts once, under its first name."""
+        columns: dict[str, list[int]] = {layer: [] for layer in self.layers}
+        for index, parameter in enumerate(self.parameters):
+            columns[parameter.layer].append(index)
+        return {layer: indices for layer, indices in columns.items() if indices}
+
+
+@dataclass(frozen=True)
+class Node:
+    """One operation of the backward pass."""
+
+    ms: float
+    #: The nodes that it sends gradients to. They all stand later in `Graph.nodes`.
+    inputs: tuple[int, ...] = ()
+    #: The share of `ms` spent on each input's gradient. Empty if the cost cannot be divided.
+    shares: tuple[float, ...] = ()
+    #: The parameter whose gradient it accumulates.
+    parameter: int | None = None
+    #: The branch whose output it is.
+    branch: str | None = None
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A typical step's backward passes, with median times over `timed_steps` steps."""
+
+    nodes: tuple[Node, ...]
+    step_ms: float
+    optimizer_ms: float
+    timed_steps: int
+    #: Part of the graph is hidden inside reentrant checkpoints.
+    reentrant: bool = False
+    #: For each branch, the norm of what it sends back over that of the whole gradient there.
+    effects: dict[str, float] = field(default_factory=dict)
+
+
+class Row(NamedTuple):
+    """One series at one step. A NaN is a value; what was not measured is flagged apart."""
+
+    values: Floats
+    measured: Flags
+
+    @classmethod
+    def empty(cls, width: int) -> Row:
+        return cls(np.full(width, np.nan), np.zeros(width, dtype=bool))
+
+    def set(self, columns: int | Sequence[int], values: float | Sequence[float]) -> None:
+        self.values[columns] = values
+        self.measured[columns] = True
+
+
+@dataclass(frozen=True)
+class Series:
+    """Rows stacked over steps. `values` is NaN wherever `measured` is false."""
+
+    steps: Integers
+    values: Floats
+    measured: Flags
+
+    @classmethod
+    def empty(cls, width: int) -> Series:
+        return cls(np.empty(0, np.int64), np.empty((0, width)), np.empty((0, width), bool))
+
+    def at(self, steps: Integers) -> Series:
+        """The same series on other steps, unmeasured where it has no row."""
+        shape = (len(steps), self.values.shape[1])
+        values, measured = np.full(shape, np.nan), np.zeros(shape, dtype=bool)
+        _, theirs, ours = np.intersect1d(steps, self.steps, return_indices=True)
+        values[theirs], measured[theirs] = self.values[ours], self.measured[ours]
+        return Series(steps, values, measured)
+
+
+class Step(NamedTuple):
+    step: int
+    #: From the end of the previous update to the end of this one.
+    wall_ms: float
+    #: The part of `wall_ms` that gradsift measured itself using.
+    overhead_ms: float
+    optimizer_ms: float
+    data_ms: float | None = None
+    lr: float | None = None
+    #: Tracing slowed this step by more than `overhead_ms` can tell.
+    traced: bool = False
+
+
+class Kernel(NamedTuple):
+    step: int
+    #: None for work outside every module, such as the loss.
+    layer: str | None
+    kernel: str
+    calls: int
+    total_ms: float
+
+
+class Metric(NamedTuple):
+    step: int
+    name: str
+    value: float
+
+
+class Skip(NamedTuple):
+    step: int
+    rule: str
+    #: One flag for each of `Model.modules`.
+    modules: Flags
+
+
+@dataclass
+class StepRecord:
+    """All that one step produced. It is stored whole or not at all."""
+
+    step: Step
+    series: dict[str, Row] = field(default_factory=dict)
+    kernels: list[Kernel] = field(default_factory=list)
+    skips: list[Skip] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    id: int
+    name: str
+    kind: RunKind
+    status: Status
+    #: How many steps are stored.
+    steps: int
+    #: How many were asked for: a profile's `steps`, or an applied run's `total_steps`.
+    planned_steps: int | None
+    model: str
+    device: str
+    detail: str | None
+    #: ISO 8601, in UTC.
+    started: str
+    #: What the run could not measure or do, and why.
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RunData:
+    """One run, as the store held it at one moment."""
+
+    info: RunInfo
+    model: Model
+    steps: Sequence[Step]
+    #: Has every name in `STATISTICS` and `TIMINGS`.
+    series: Mapping[str, Series]
+    graph: Graph | None = None
+    kernels: Sequence[Kernel] = ()
+    metrics: Sequence[Metric] = ()
+    skips: Sequence[Skip] = ()
+    #: The policy of an applied run, as JSON.
+    policy: str | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    severity: Severity
+    layers: tuple[str, ...]
+    evidence: str
+    advice: str
+    first_step: int | None = None

@@ -1,0 +1,45 @@
+"""The stored form of arrays.
+
+A row for each step and parameter would be slow to write and to read, and SQLite's REAL loses NaN.
+So steps are little-endian int64, flags are bits (the first is the highest), and the data is the
+measured values alone, as little-endian float64 in row order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradsift.records import Flags, Row, Series
+
+
+def pack_flags(flags: Flags) -> bytes:
+    return np.packbits(flags).tobytes()
+
+
+def unpack_flags(packed: bytes, count: int) -> Flags:
+    return np.unpackbits(np.frombuffer(packed, np.uint8), count=count).astype(bool)
+
+
+def pack_series(steps: Sequence[int], rows: Sequence[Row]) -> dict[str, Any]:
+    measured = np.stack([row.measured for row in rows])
+    return {
+        "first_step": steps[0],
+        "width": measured.shape[1],
+        "steps": np.asarray(steps, "<i8").tobytes(),
+        "measured": pack_flags(measured),
+        "data": np.stack([row.values for row in rows])[measured].astype("<f8").tobytes(),
+    }
+
+
+def unpack_series(chunks: Sequence[Any]) -> Series:
+    """Join one series' stored rows, given in step order."""
+    steps = np.frombuffer(b"".join(chunk.steps for chunk in chunks), "<i8").astype(np.int64)
+    measured = np.concatenate(
+        [unpack_flags(chunk.measured, len(chunk.steps) // 8 * chunk.width) for chunk in chunks]
+    ).reshape(len(steps), -1)
+    values = np.full(measured.shape, np.nan)
+    values[measured] = np.frombuffer(b"".join(chunk.data for chunk in chunks), "<f8")
+    return Series(steps, values, measured)

@@ -1,0 +1,157 @@
+"""Queries. Each sees one snapshot, so a run that is being written reads as a whole."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import socket
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import TypeAdapter
+
+from gradsift.errors import StoreError, UnknownRunError
+from gradsift.records import (
+    STATISTICS,
+    TIMINGS,
+    Graph,
+    Kernel,
+    Metric,
+    Model,
+    RunData,
+    RunInfo,
+    RunKind,
+    Series,
+    Skip,
+    Status,
+    Step,
+)
+from gradsift.store import schema
+from gradsift.store.arrays import unpack_flags, unpack_series
+from gradsift.store.database import FIRST_RUN, checkpoint, explained, open_for_writing, reading
+
+_LOST_AFTER_S = 120.0
+_MODEL = TypeAdapter(Model)
+_GRAPH = TypeAdapter(Graph)
+
+
+def list_runs(path: Path) -> list[RunInfo]:
+    """Every run, oldest first."""
+    with reading(path) as connection:
+        return _runs(connection)
+
+
+def read_run(path: Path, run: int | str | None = None, *, prefer: RunKind | None = None) -> RunData:
+    """A run by id or name. With neither: the latest, of the preferred kind if there is one."""
+    with reading(path) as connection:
+        info = _pick(_runs(connection), run, prefer, path)
+        try:
+            return _read(connection, info)
+        except (KeyError, ValueError):
+            raise StoreError(
+                f"Run {info.id} in {path} is damaged. Remove it with `gradsift delete {info.id}`."
+            ) from None
+
+
+def delete_run(path: Path, run: int | str) -> RunInfo:
+    info = _pick(list_runs(path), run, None, path)
+    if info.status == "running":
+        raise StoreError(f"Run {info.id} is still running. Stop it, or wait for it, then delete it.")
+    engine = open_for_writing(path)
+    try:
+        with explained(path):
+            with engine.begin() as connection:
+                connection.execute(sa.delete(schema.runs).where(schema.runs.c.id == info.id))
+            checkpoint(engine)
+    finally:
+        engine.dispose()
+    return info
+
+
+def _runs(connection: sa.Connection) -> list[RunInfo]:
+    return [
+        RunInfo(
+            id=row.id,
+            name=row.name,
+            kind=row.kind,
+            status=_status(row),
+            steps=row.steps,
+            planned_steps=row.planned_steps,
+            model=row.model,
+            device=row.device,
+            detail=row.detail,
+            started=datetime.fromtimestamp(row.started, UTC).isoformat(timespec="seconds"),
+            notes=tuple(row.notes),
+        )
+        for row in connection.execute(sa.select(schema.runs).order_by(schema.runs.c.id))
+    ]
+
+
+def _status(row: Any) -> Status:
+    if row.status != "running":
+        return row.status
+    if time.time() - row.heartbeat > _LOST_AFTER_S:
+        return "lost"
+    # Signal 0 only asks whether the process exists. On Windows it would end it.
+    if os.name == "posix" and row.host == socket.gethostname():
+        try:
+            os.kill(row.pid, 0)
+        except ProcessLookupError:
+            return "lost"
+        except PermissionError:
+            pass
+    return "running"
+
+
+def _pick(runs: list[RunInfo], run: int | str | None, prefer: RunKind | None, path: Path) -> RunInfo:
+    if not runs:
+        raise UnknownRunError(f"{path} holds no runs yet. {FIRST_RUN}")
+    if run is None:
+        return ([info for info in runs if info.kind == prefer] or runs)[-1]
+    for info in reversed(runs):
+        if str(run) in (str(info.id), info.name):
+            return info
+    latest = ", ".join(f"{info.id} ({info.name})" for info in runs[:-4:-1])
+    raise UnknownRunError(
+        f"{path} has no run {run!r}. The latest are {latest}; `gradsift runs` lists them all."
+    )
+
+
+def _read(connection: sa.Connection, info: RunInfo) -> RunData:
+    def rows(table: sa.Table) -> list[Any]:
+        query = sa.select(table).where(table.c.run_id == info.id).order_by(*table.primary_key)
+        return list(connection.execute(query))
+
+    documents = {row.name: row.body for row in rows(schema.documents)}
+    model = _MODEL.validate_json(documents["model"])
+    series = {name: Series.empty(len(model.parameters)) for name in STATISTICS}
+    series |= {name: Series.empty(len(model.modules)) for name in TIMINGS}
+    for name, chunks in itertools.groupby(rows(schema.series), lambda row: row.name):
+        series[name] = unpack_series(list(chunks))
+    logged: dict[tuple[int, str], list[float]] = {}
+    for row in rows(schema.metrics):
+        value = math.nan if row.value is None else row.value
+        logged.setdefault((row.step, row.name), []).append(value)
+    return RunData(
+        info=info,
+        model=model,
+        steps=[
+            Step(r.step, r.wall_ms, r.overhead_ms, r.optimizer_ms, r.data_ms, r.lr, r.traced)
+            for r in rows(schema.steps)
+        ],
+        series=series,
+        graph=_GRAPH.validate_json(documents["graph"]) if "graph" in documents else None,
+        kernels=[
+            Kernel(r.step, r.layer, r.kernel, r.calls, r.total_ms) for r in rows(schema.kernels)
+        ],
+        metrics=[Metric(*key, sum(values) / len(values)) for key, values in logged.items()],
+        skips=[
+            Skip(r.step, r.rule, unpack_flags(r.modules, len(model.modules)))
+            for r in rows(schema.skips)
+        ],
+        policy=documents.get("policy"),
+    )
