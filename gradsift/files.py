@@ -23,7 +23,9 @@ def write_text(path: Path, text: str, *, replace: bool) -> None:
                 raise GradsiftError(f"{path} looks like a database. Choose another file name.")
             if not path.is_file():
                 raise GradsiftError(f"{path} is not a regular file. Give the name of a file.")
-            if not replace and (path.stat().st_size != len(content) or path.read_bytes() != content):
+            if not replace and (
+                path.stat().st_size != len(content) or path.read_bytes() != content
+            ):
                 raise GradsiftError(
                     f"{path} already exists. Choose another name, or pass --force to replace it."
                 )

@@ -47,6 +47,12 @@ def label(layer: str) -> str:
     return layer or "(model)"
 
 
+def some_of(layers: Sequence[str], most: int = 4) -> str:
+    """The first few layers' names, for a sentence."""
+    more = f" and {len(layers) - most} more" if len(layers) > most else ""
+    return ", ".join(map(label, layers[:most])) + more
+
+
 @dataclass(frozen=True)
 class Parameter:
     name: str
@@ -55,6 +61,8 @@ class Parameter:
     trainable: bool
     #: The other names of a tied weight.
     aliases: tuple[str, ...] = ()
+    #: Whether it looked trained, rather than freshly drawn, at a profile's start. None if unknown.
+    trained: bool | None = None
 
     @property
     def layer(self) -> str:

@@ -13,6 +13,8 @@ import numpy as np
 from gradsift.policy import Policy, Schedule, Skipped
 from gradsift.records import Graph, Model
 
+#: Stands in for an unknown length, which hardly matters to a policy that counts in shares.
+ANY_LENGTH = 10_000
 _SAMPLED_STEPS = 1000
 
 

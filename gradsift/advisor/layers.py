@@ -82,7 +82,9 @@ def typical(values: Floats) -> list[float | None]:
 
 def module_times(data: RunData) -> dict[str, tuple[float, float]]:
     """Each timed module's own forward and backward milliseconds in a typical step."""
-    forward, backward = (typical(data.series[name].values) for name in ("forward_ms", "backward_ms"))
+    forward, backward = (
+        typical(data.series[name].values) for name in ("forward_ms", "backward_ms")
+    )
     return {
         name: (ahead or 0.0, back or 0.0)
         for name, ahead, back in zip(data.model.modules, forward, backward, strict=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -102,6 +102,35 @@ def run_last(handle: RemovableHandle) -> None:
     hooks = handle.hooks_dict_ref()
     if hooks is not None and handle.id in hooks:
         hooks.move_to_end(handle.id)
+
+
+class Event(NamedTuple):
+    name: str
+    id: int
+    #: The id of the operator that started a device kernel, or 0.
+    launched_by: int
+    on_host: bool
+    thread: int
+    start_ns: int
+    end_ns: int
+    sequence: int
+
+
+def profiler_events(profiler: Any) -> list[Event]:
+    """A finished profiler's raw events. Its public `events()` takes twenty times as long."""
+    return [
+        Event(
+            event.name(),
+            event.correlation_id(),
+            event.linked_correlation_id(),
+            event.device_type() == torch.autograd.DeviceType.CPU,  # type: ignore[attr-defined]
+            event.start_thread_id(),
+            event.start_ns(),
+            event.end_ns(),
+            event.sequence_nr(),
+        )
+        for event in profiler.kineto_results.events()
+    ]
 
 
 def other_profiler_in_use() -> bool:

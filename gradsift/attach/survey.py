@@ -116,7 +116,9 @@ class Survey:
         for seen in self.passes:
             for op in seen.ops if not seen.nested else ():
                 for below in op.inputs:
-                    if (number := seen.ops[below].parameter) is not None and op.sequence is not None:
+                    if (
+                        number := seen.ops[below].parameter
+                    ) is not None and op.sequence is not None:
                         layer = model.parameters[number].layer
                         used[layer] = min(op.sequence, used.get(layer, op.sequence))
         tied = {parameter.layer for parameter in model.parameters if parameter.aliases}

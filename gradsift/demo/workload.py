@@ -55,7 +55,9 @@ class Training:
         )
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
             self.optimizer,
-            lambda step: min(20 * (step + 1) / steps, 0.55 + 0.45 * math.cos(math.pi * step / steps)),
+            lambda step: min(
+                20 * (step + 1) / steps, 0.55 + 0.45 * math.cos(math.pi * step / steps)
+            ),
         )
         self._recipe = recipe
         self._text = text

@@ -34,5 +34,7 @@ def nearest(pattern: str, names: Sequence[str]) -> str:
 def shortest(chosen: Sequence[str], others: Iterable[str]) -> list[str]:
     """The fewest names that cover all of `chosen` and none of `others`."""
     taken = {"", *(above for name in others for above in ancestors(name))}
-    highest = ([above for above in ancestors(name) if above not in taken] or [name] for name in chosen)
+    highest = (
+        [above for above in ancestors(name) if above not in taken] or [name] for name in chosen
+    )
     return list(dict.fromkeys(free[-1] for free in highest))

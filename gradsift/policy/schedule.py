@@ -111,7 +111,9 @@ class Schedule:
             )
         for number, rule in enumerate(self._policy.rules, 1):
             if rule.after is not None and self._step_of(rule.after) < self._warmup:
-                found.append(f"The warmup guard holds rule {number} back until step {self._warmup}.")
+                found.append(
+                    f"The warmup guard holds rule {number} back until step {self._warmup}."
+                )
             start = self._start(rule)
             if not self._acts(rule, start) or 0 < self._total_steps <= start:
                 found.append(f"Rule {number} never acts: it would start at step {start}.")
@@ -146,7 +148,9 @@ class Schedule:
         return max(self._warmup, self._step_of(rule.after or 0))
 
     def _acts(self, rule: Freeze | BranchDrop, step: int) -> bool:
-        return self._start(rule) <= step and (rule.until is None or step < self._step_of(rule.until))
+        return self._start(rule) <= step and (
+            rule.until is None or step < self._step_of(rule.until)
+        )
 
     def _last_match(self, kind: type[_R], names: Collection[str]) -> _R | None:
         for rule in reversed(self._policy.rules):

@@ -70,7 +70,9 @@ class _Rule(_Section):
         if self.after is not None and self.until is not None:
             same = type(self.after) is type(self.until) and self.after == self.until
             if same or _before(self.until, self.after):
-                raise ValueError("until is not later than after, so it never acts; swap or mend them")
+                raise ValueError(
+                    "until is not later than after, so it never acts; swap or mend them"
+                )
         return self
 
 

@@ -19,6 +19,7 @@ from gradsift.profiler import plan
 from gradsift.profiler.plan import Detail
 from gradsift.profiler.statistics import Statistics
 from gradsift.profiler.tracer import Tracer
+from gradsift.profiler.weights import with_history
 from gradsift.records import Status
 from gradsift.store import Location, Writer, locate, read_run
 
@@ -91,11 +92,12 @@ class ProfileRun(Run):
         self._statistics.after_update(draft.series)
         if optimizer != 0:
             return
+        self._tracer.end(draft, time.perf_counter() - started)
         if draft.step == self._steps.start:
             # Lazy parameters have their sizes by now, and the model may have moved.
-            self._writer.put(self._target.describe())
+            model = self._tracer.model or self._target.describe()
+            self._writer.put(with_history(model, self._target))
             self._writer.set_device(self._target.device_name())
-        self._tracer.end(draft, time.perf_counter() - started)
         if draft.step + 1 in self._steps:
             self._tracer.begin(plan.tracing(self._detail, draft.step + 1 - self._steps.start))
 

@@ -46,7 +46,9 @@ class Statistics:
         self._kept: dict[int, _Kept] = {}
         self._before: dict[int, _Before] = {}
 
-    def before_update(self, optimizer: int, step: int, reading: Reading, rows: dict[str, Row]) -> None:
+    def before_update(
+        self, optimizer: int, step: int, reading: Reading, rows: dict[str, Row]
+    ) -> None:
         parameters = self._target.parameters
         gradients = {
             number: gradient

@@ -15,6 +15,7 @@ from gradsift.profiler.costs import TypicalStep
 from gradsift.profiler.kernels import KernelStep
 from gradsift.profiler.plan import Tracing
 from gradsift.profiler.timing import TimedStep
+from gradsift.records import Model
 from gradsift.store import Writer
 
 _LACKS = "There are no layer timings, kernels or branches"
@@ -22,6 +23,8 @@ _LACKS = "There are no layer timings, kernels or branches"
 
 class Tracer:
     def __init__(self, target: Target, writer: Writer) -> None:
+        #: The model as the first step showed it, if that could be traced.
+        self.model: Model | None = None
         self._target = target
         self._writer = writer
         self._typical = TypicalStep(target.module_names)
@@ -58,7 +61,7 @@ class Tracer:
                 raise current.effects.error
             draft.overhead_s += current.effects.overhead_s
             if self._tracing is Tracing.STRUCTURE:
-                self._writer.put(current.survey.model())
+                self.model = current.survey.model()
                 self._check_visible(current)
             elif current.passes:
                 draft.series |= current.rows()

@@ -94,7 +94,9 @@ def _revision(connection: sa.Connection, path: Path) -> str | None:
         return None
     if VERSION_TABLE not in tables:
         raise StoreError(f"{path} is another program's database, not gradsift's. {_ANOTHER}")
-    revision = str(connection.scalar(sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE))))
+    revision = str(
+        connection.scalar(sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE)))
+    )
     if revision > REVISION:
         raise StoreError(f"{path} was written by a newer gradsift. Upgrade gradsift to open it.")
     return revision
@@ -103,7 +105,9 @@ def _revision(connection: sa.Connection, path: Path) -> str | None:
 @contextlib.contextmanager
 def _inspecting(path: Path) -> Iterator[tuple[sa.Connection, str | None]]:
     if path.is_dir():
-        raise StoreError(f"{path} is a folder. Name a database file, such as {path / 'gradsift.db'}.")
+        raise StoreError(
+            f"{path} is a folder. Name a database file, such as {path / 'gradsift.db'}."
+        )
     # WAL needs its side files, which a read-only folder cannot take.
     sealed = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
     engine = _engine(path, "mode=ro&immutable=1" if sealed else "mode=ro")

@@ -60,7 +60,9 @@ def read_run(path: Path, run: int | str | None = None, *, prefer: RunKind | None
 def delete_run(path: Path, run: int | str) -> RunInfo:
     info = _pick(list_runs(path), run, None, path)
     if info.status == "running":
-        raise StoreError(f"Run {info.id} is still running. Stop it, or wait for it, then delete it.")
+        raise StoreError(
+            f"Run {info.id} is still running. Stop it, or wait for it, then delete it."
+        )
     engine = open_for_writing(path)
     try:
         with explained(path):
@@ -107,7 +109,9 @@ def _status(row: Any) -> Status:
     return "running"
 
 
-def _pick(runs: list[RunInfo], run: int | str | None, prefer: RunKind | None, path: Path) -> RunInfo:
+def _pick(
+    runs: list[RunInfo], run: int | str | None, prefer: RunKind | None, path: Path
+) -> RunInfo:
     if not runs:
         raise UnknownRunError(f"{path} holds no runs yet. {FIRST_RUN}")
     if run is None:

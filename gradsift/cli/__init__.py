@@ -1,0 +1,55 @@
+"""The `gradsift` command: parsing and printing."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+import gradsift
+from gradsift.cli import browse, demo, policies, serve
+from gradsift.errors import GradsiftError, say
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _command in (
+    demo.demo,
+    serve.dashboard,
+    browse.runs,
+    browse.report,
+    policies.recommend,
+    policies.check,
+    browse.compare,
+    browse.export,
+    browse.delete,
+):
+    app.command()(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"gradsift {gradsift.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Find the backward work that your training does not need, skip it, and check the saving."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="gradsift")
+    except GradsiftError as error:
+        say(str(error))
+        sys.exit(1)

@@ -1,0 +1,166 @@
+"""Commands about stored runs."""
+
+from __future__ import annotations
+
+import enum
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gradsift import advisor, tables
+from gradsift.cli import printing
+from gradsift.cli.options import Db, Force, Json, Run
+from gradsift.cli.printing import number
+from gradsift.errors import GradsiftError, say
+from gradsift.files import write_text
+from gradsift.records import label, some_of
+from gradsift.store import delete_run, list_runs, locate, read_run
+from gradsift.store.database import FIRST_RUN
+
+_LAYERS_SHOWN = 10
+_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
+
+
+class Format(enum.StrEnum):
+    CSV = "csv"
+    JSON = "json"
+
+
+def runs(db: Db = None, json: Json = False) -> None:
+    """List the stored runs."""
+    found = list_runs(locate(db))
+    if json:
+        printing.as_json(found)
+    elif not found:
+        printing.line(f"No runs yet. {FIRST_RUN}")
+    else:
+        printing.table(
+            ["id", "name", "kind", "status", "model", "started (UTC)", "steps"],
+            [
+                (r.id, r.name, r.kind, r.status, r.model, r.started[:16].replace("T", " "), r.steps)
+                for r in found
+            ],
+            text=6,
+        )
+
+
+def delete(run: Annotated[str, typer.Argument(help="An id or a name.")], db: Db = None) -> None:
+    """Remove one run from the database."""
+    info = delete_run(locate(db), run)
+    printing.line(f"Deleted run {info.id} ({info.name}).")
+
+
+def report(db: Db = None, run: Run = None, json: Json = False) -> None:
+    """Show a run's verdict, its findings and its costliest layers."""
+    found = advisor.report(read_run(locate(db), run))
+    if json:
+        printing.as_json(found)
+        return
+    info = found.run
+    printing.line(
+        f"Run {info.id} ({info.name}): {info.model} on {info.device}, "
+        f"{info.steps} steps, {info.status}"
+    )
+    printing.line(f"\n{found.verdict}\n", "bold")
+    if time := found.time:
+        parts = {
+            "forward": time.forward_ms,
+            "backward": time.backward_ms,
+            "optimizer": time.optimizer_ms,
+        }
+        shown = ", ".join(f"{name} {ms:.1f} ms" for name, ms in parts.items() if ms is not None)
+        printing.line(f"A step takes {time.step_ms:.1f} ms: {shown}.")
+        printing.line(f"gradsift itself added {time.overhead:.1%}.")
+    for finding in found.findings:
+        heading = f"\n{finding.severity}: {finding.kind} in {some_of(finding.layers)}"
+        printing.line(heading, _STYLES[finding.severity])
+        printing.line(f"{finding.evidence} {finding.advice}")
+    for note in info.notes:
+        printing.line(f"\nnote: {note}")
+    costliest = sorted(found.layers, key=lambda s: (-(s.backward_ms or 0), -(s.grad_norm or 0)))
+    if costliest:
+        printing.line()
+        printing.table(
+            ["layer", "backward ms", "norm", "cosine", "update ratio", "progress", "redundancy"],
+            [
+                (
+                    label(s.layer),
+                    number(s.backward_ms, ".2f"),
+                    number(s.grad_norm, ".1e"),
+                    number(s.cosine, ".2f"),
+                    number(s.update_ratio, ".1e"),
+                    number(s.progress, ".1%"),
+                    number(s.redundancy, ".0%"),
+                )
+                for s in costliest[:_LAYERS_SHOWN]
+            ],
+        )
+    if len(costliest) > _LAYERS_SHOWN:
+        printing.line(f"The {_LAYERS_SHOWN} costliest of {len(costliest)} layers; --json has all.")
+
+
+def compare(
+    a: Annotated[str, typer.Argument(help="The baseline's id or name.")],
+    b: Annotated[str, typer.Argument(help="The id or name of the run with the policy.")],
+    db: Db = None,
+    json: Json = False,
+) -> None:
+    """Compare two runs: time, quality, and predicted against measured saving."""
+    path = locate(db)
+    found = advisor.compare(read_run(path, a), read_run(path, b))
+    if json:
+        printing.as_json(found)
+        return
+    both = (found.a, found.b)
+    printing.table(
+        ["", *(f"{run.id} ({run.name})" for run in both)],
+        [
+            ("steps", *(run.steps for run in both)),
+            ("time, s", *(f"{run.seconds:.1f}" for run in both)),
+            ("a step, ms", *(f"{run.step_ms:.2f}" for run in both)),
+            *(
+                (f"final {name}", *(number(run.metrics.get(name), ".4g") for run in both))
+                for name in found.a.metrics | found.b.metrics
+            ),
+        ],
+    )
+    predicted = (
+        "" if found.predicted_saving is None else f", predicted {found.predicted_saving:.1%}"
+    )
+    printing.line(
+        f"\nTime saved in a step: measured {found.measured_saving:.1%}{predicted}.", "bold"
+    )
+    for note in found.notes:
+        printing.line(f"note: {note}")
+
+
+def export(
+    table: Annotated[
+        str, typer.Option("--table", help=f"One of {', '.join(tables.TABLE_NAMES)}.")
+    ] = "gradients",
+    format: Annotated[
+        Format | None, typer.Option("--format", help="Default: by the file's extension, or csv.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", help="Default: standard output.")
+    ] = None,
+    db: Db = None,
+    run: Run = None,
+    force: Force = False,
+) -> None:
+    """Write one of a run's tables as CSV or JSON."""
+    path = locate(db)
+    data = read_run(path, run)
+    if format is None:
+        format = Format.JSON if output and output.suffix.lower() == ".json" else Format.CSV
+    text = (tables.as_json if format is Format.JSON else tables.as_csv)(data, table)
+    if output is None:
+        sys.stdout.write(text)
+        return
+    output = output.expanduser()
+    if output.exists() and output.samefile(path):
+        raise GradsiftError(f"{output} is the database itself. Choose another file name.")
+    write_text(output, text, replace=force)
+    say(f"wrote the {table} of run {data.info.id} to {output}")

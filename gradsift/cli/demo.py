@@ -1,0 +1,105 @@
+"""`gradsift demo`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from gradsift.cli import printing
+from gradsift.cli.options import Db, Host, Json, Port
+from gradsift.errors import say
+from gradsift.store import locate
+
+if TYPE_CHECKING:
+    from gradsift.demo.sequence import Result
+
+_STAGES = {
+    "profile": "1/4 Profiling a small GPT on Python's language reference",
+    "baseline": "2/4 Baseline: plain training",
+    "policy": "3/4 Policy: the same, with the recommended policy",
+    "control": "4/4 Control: plain training for the policy's time",
+}
+
+
+def demo(
+    quick: Annotated[
+        bool, typer.Option("--quick", help="A smaller model and fewer steps.")
+    ] = False,
+    serve: Annotated[bool, typer.Option(help="Serve the dashboard at the end.")] = True,
+    db: Db = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8050,
+    json: Json = False,
+) -> None:
+    """Profile a small GPT, apply the recommended policy, and compare the runs."""
+    path = locate(db)
+    with contextlib.ExitStack() as stack:
+        if serve:
+            from gradsift import dashboard
+
+            # Taken first, so that a busy port does not cost the user the training.
+            listener = stack.enter_context(dashboard.listen(host, port))
+        from gradsift.demo.sequence import run_demo
+        from gradsift.demo.workload import FULL, QUICK
+
+        result = run_demo(path, QUICK if quick else FULL, _progress)
+        if json:
+            printing.as_json(result)
+        else:
+            _print_result(result, quick)
+        if serve:
+            dashboard.serve(path, listener, f"/runs/{result.profile_id}")
+
+
+def _progress(stage: str, steps: int) -> Iterator[int]:
+    console = Console(stderr=True)
+    console.print(_STAGES[stage], style="bold", highlight=False)
+    if not console.is_terminal:
+        for step in range(steps):
+            if step and step % max(1, steps // 4) == 0:
+                say(f"{stage}: step {step} of {steps}")
+            yield step
+        return
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    # Redrawn by hand and seldom: a drawing thread would disturb the timings.
+    with Progress(*columns, console=console, auto_refresh=False) as bar:
+        task = bar.add_task(stage, total=steps)
+        for step in range(steps):
+            bar.update(task, completed=step + 1, refresh=step % 10 == 0)
+            yield step
+
+
+def _print_result(result: Result, quick: bool) -> None:
+    from gradsift.demo.sequence import HELD_OUT
+
+    runs = {"baseline": result.baseline, "policy": result.policy, "control": result.control}
+    printing.line()
+    printing.table(
+        ["", "run", "steps", "time, s", "held-out loss"],
+        [
+            (stage, run.id, run.steps, f"{run.seconds:.1f}", f"{run.metrics[HELD_OUT]:.3f}")
+            for stage, run in runs.items()
+        ],
+    )
+    printing.line(
+        f"\nTime saved: predicted {result.predicted_saving:.1%}, "
+        f"measured {result.measured_saving:.1%}.",
+        "bold",
+    )
+    gap = result.policy.metrics[HELD_OUT] - result.control.metrics[HELD_OUT]
+    if gap < 0:
+        printing.line(
+            f"On this one seed the policy paid: its loss is {-gap:.3f} under the control's."
+        )
+    else:
+        printing.line(
+            f"On this one seed the policy did not pay: its loss is {gap:.3f} over the control's."
+        )
+    if quick:
+        printing.line("Runs this short show the loop, but are noisy. Leave out --quick to judge.")
+    printing.line(f"The policy is in {result.policy_file}.")

@@ -1,0 +1,26 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+Db = Annotated[
+    str | None,
+    typer.Option(
+        "--db",
+        metavar="PATH",
+        help="A file or an SQLite URL. Default: $GRADSIFT_DB, or gradsift.db.",
+    ),
+]
+Run = Annotated[
+    str | None, typer.Option("--run", metavar="RUN", help="An id or a name. Default: the latest.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
+TotalSteps = Annotated[
+    int | None, typer.Option("--total-steps", min=1, help="The length of the whole training run.")
+]
+Host = Annotated[str, typer.Option("--host", help="The address to listen on.")]
+Port = Annotated[int, typer.Option("--port", min=0, max=65535, help="0 picks a free port.")]

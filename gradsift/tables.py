@@ -1,0 +1,157 @@
+"""A stored run as tables: pandas frames, CSV and JSON."""
+
+from __future__ import annotations
+
+import csv
+import dataclasses
+import io
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradsift.errors import GradsiftError
+from gradsift.policy import Policy
+from gradsift.policy.schema import to_data
+from gradsift.records import STATISTICS, TIMINGS, Flags, RunData
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# A spreadsheet runs text that starts with one of these as a formula.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+@dataclass(frozen=True)
+class _Column:
+    values: NDArray[Any]
+    #: None if every value is present.
+    measured: Flags | None = None
+
+    def cells(self) -> list[Any]:
+        cells = self.values.astype(object)
+        if self.measured is not None:
+            cells[~self.measured] = None
+        return cells.tolist()
+
+
+_Table = dict[str, _Column]
+
+
+def _from_records(records: Sequence[Any], **types: type) -> _Table:
+    table = {}
+    for name, kind in types.items():
+        values = [getattr(record, name) for record in records]
+        measured = np.array([value is not None for value in values], dtype=bool)
+        table[name] = _Column(np.array(values, dtype=object if kind is str else kind), measured)
+    return table
+
+
+def _from_series(data: RunData, names: Sequence[str], **labels: Sequence[str]) -> _Table:
+    """A row wherever the first series was measured."""
+    lead = data.series[names[0]]
+    rows, columns = np.nonzero(lead.measured)
+    table = {"step": _Column(lead.steps[rows])}
+    table |= {name: _Column(np.array(texts, object)[columns]) for name, texts in labels.items()}
+    for name in names:
+        series = data.series[name].at(lead.steps)
+        table[name] = _Column(series.values[rows, columns], series.measured[rows, columns])
+    return table
+
+
+def _gradients(data: RunData) -> _Table:
+    parameters = data.model.parameters
+    return _from_series(
+        data,
+        STATISTICS,
+        parameter=[p.name for p in parameters],
+        layer=[p.layer for p in parameters],
+    )
+
+
+def _skips(data: RunData) -> _Table:
+    counts = [int(skip.modules.sum()) for skip in data.skips]
+    modules = [number for skip in data.skips for number in np.flatnonzero(skip.modules)]
+    return {
+        "step": _Column(np.array([skip.step for skip in data.skips], np.int64).repeat(counts)),
+        "layer": _Column(np.array(data.model.modules, object)[modules]),
+        "rule": _Column(np.array([skip.rule for skip in data.skips], object).repeat(counts)),
+    }
+
+
+_TABLES: dict[str, Callable[[RunData], _Table]] = {
+    "gradients": _gradients,
+    "steps": lambda data: _from_records(
+        data.steps,
+        step=int,
+        wall_ms=float,
+        data_ms=float,
+        optimizer_ms=float,
+        lr=float,
+        overhead_ms=float,
+        traced=bool,
+    ),
+    "timings": lambda data: _from_series(data, TIMINGS, layer=data.model.modules),
+    "kernels": lambda data: _from_records(
+        data.kernels, step=int, layer=str, kernel=str, calls=int, total_ms=float
+    ),
+    "skips": _skips,
+    "metrics": lambda data: _from_records(data.metrics, step=int, name=str, value=float),
+}
+TABLE_NAMES = tuple(_TABLES)
+
+
+def _table(data: RunData, name: str) -> _Table:
+    if name not in _TABLES:
+        raise GradsiftError(f"There is no table {name!r}. Choose from {', '.join(TABLE_NAMES)}.")
+    return _TABLES[name](data)
+
+
+def _rows(table: _Table) -> Iterator[tuple[Any, ...]]:
+    return zip(*(column.cells() for column in table.values()), strict=True)
+
+
+def frame(data: RunData, name: str) -> pd.DataFrame:
+    import pandas as pd  # Slow to import, and the command line never needs it.
+
+    return pd.DataFrame({key: column.values for key, column in _table(data, name).items()})
+
+
+def as_csv(data: RunData, name: str) -> str:
+    table = _table(data, name)
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(table)
+    writer.writerows(
+        [f"'{v}" if isinstance(v, str) and v.startswith(_FORMULA_STARTS) else v for v in row]
+        for row in _rows(table)
+    )
+    return text.getvalue()
+
+
+def as_json(data: RunData, name: str) -> str:
+    table = _table(data, name)
+    records = [dict(zip(table, map(_spelled, row), strict=True)) for row in _rows(table)]
+    return json.dumps(records, allow_nan=False) + "\n"
+
+
+def jsonable(value: Any) -> Any:
+    """Records as plain data that is valid JSON."""
+    if isinstance(value, Policy):
+        return to_data(value)
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    return _spelled(value)
+
+
+def _spelled(value: Any) -> Any:
+    """JSON has no NaN or infinity, and null means not measured, so these go as text."""
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
