@@ -27,7 +27,7 @@ def _nonfinite(data: RunData, layers: Sequence[LayerSummary]) -> Finding | None:
     return Finding(
         kind="nonfinite",
         severity="error",
-        layers=tuple(layers[column].layer for column in np.flatnonzero(broken[rows[0]])),
+        layers=tuple(layers[column].layer for column in np.flatnonzero(broken[rows[0]]).tolist()),
         evidence=f"Gradients were NaN or infinite at step {step}, and at {len(rows)} steps in all.",
         advice="Check that step's batch and the last layer listed; try a lower learning rate.",
         first_step=step,

@@ -91,7 +91,8 @@ def _doubt(data: RunData, graph: Graph) -> str | None:
     norms = data.series["grad_norm"]
     broken = (norms.measured & ~np.isfinite(norms.values)).any(axis=1)
     if broken.any():
-        return f"Gradients were not finite at step {norms.steps[broken][0]}. Mend that before skipping."
+        first = norms.steps[broken][0]
+        return f"Gradients were not finite at step {first}. Mend that before skipping anything."
     if graph.reentrant:
         return (
             "Reentrant checkpoints hide part of the backward pass, so no saving can be predicted. "

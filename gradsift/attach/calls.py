@@ -80,11 +80,10 @@ class ModuleCalls:
         try:
             if (number := self._target.module_number(module)) is not None:
                 action(number, output)
-            elif (original := internals.compiled_original(module)) is not None:
-                if self._target.module_number(original) is not None:
-                    # Left on, the hooks would be compiled in, and taking them off would recompile.
-                    self._target.compiled = True
-                    self.remove()
+            elif self._target.module_number(internals.compiled_original(module)) is not None:
+                # Left on, the hooks would be compiled in, and taking them off would recompile.
+                self._target.compiled = True
+                self.remove()
         except Exception as error:
             self.error = error
             self.remove()

@@ -76,7 +76,7 @@ class Target:
                     f"({self.name}). Pass the model that it trains, or a dict of named modules."
                 )
 
-    def module_number(self, module: nn.Module) -> int | None:
+    def module_number(self, module: nn.Module | None) -> int | None:
         return self._module_numbers.get(id(module))
 
     def parameter_number(self, tensor: Tensor) -> int | None:

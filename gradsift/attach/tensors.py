@@ -27,8 +27,10 @@ def real(tensor: Tensor) -> Tensor:
 
 def dot(first: Tensor, second: Tensor) -> float:
     """In float64, without a float64 copy of either whole tensor."""
+    if first.dim() == 1 and first.dtype == second.dtype == torch.float64:
+        return torch.dot(first, second).item()
     pieces = zip(first.reshape(-1).split(_PIECE), second.reshape(-1).split(_PIECE), strict=True)
-    return float(sum(torch.dot(_wide(a), _wide(b)) for a, b in pieces))
+    return float(sum(torch.dot(widened(a), widened(b)) for a, b in pieces))
 
 
 def norms(tensors: Sequence[Tensor], *, exact: bool) -> list[float]:
@@ -63,7 +65,8 @@ def _stored_values(tensor: Tensor) -> Tensor:
 def _long_norm(tensor: Tensor) -> float:
     tensor = tensor.detach()
     if not tensor.is_contiguous():  # In memory order, channels-last needs no copy.
-        tensor = tensor.permute(sorted(range(tensor.dim()), key=lambda d: -tensor.stride(d)))
+        strides = tensor.stride()
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=lambda dim: -strides[dim]))
     flat = tensor.reshape(-1)
     total = 0.0
     for piece in flat.split(_PIECE) if len(flat) > _PIECE else (flat,):
@@ -72,6 +75,6 @@ def _long_norm(tensor: Tensor) -> float:
     return math.sqrt(total)
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def widened(tensor: Tensor) -> Tensor:
     # Apple's GPUs have no float64.
     return (tensor.cpu() if tensor.is_mps else tensor).double()

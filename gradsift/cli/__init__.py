@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
+from importlib import metadata
 from typing import Annotated
 
 import typer
 
-import gradsift
 from gradsift.cli import browse, demo, policies, serve
 from gradsift.errors import GradsiftError, say
 
@@ -33,7 +33,7 @@ for _command in (
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"gradsift {gradsift.__version__}")
+        print(f"gradsift {metadata.version('gradsift')}")
         raise typer.Exit
 
 

@@ -12,17 +12,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from gradsift.cli import printing
 from gradsift.cli.options import Db, Host, Json, Port
-from gradsift.errors import say
 from gradsift.store import locate
 
 if TYPE_CHECKING:
     from gradsift.demo.sequence import Result
 
 _STAGES = {
-    "profile": "1/4 Profiling a small GPT on Python's language reference",
-    "baseline": "2/4 Baseline: plain training",
-    "policy": "3/4 Policy: the same, with the recommended policy",
-    "control": "4/4 Control: plain training for the policy's time",
+    "profile": "1/3 Profiling a small GPT on Python's language reference",
+    "pair": "2/3 Training twice, in turns: the plain baseline, and with the recommended policy",
+    "control": "3/3 Training the control: plain, for as many steps as fit in the policy's time",
 }
 
 
@@ -58,11 +56,11 @@ def demo(
 
 def _progress(stage: str, steps: int) -> Iterator[int]:
     console = Console(stderr=True)
-    console.print(_STAGES[stage], style="bold", highlight=False)
+    console.print(_STAGES[stage], style="bold", highlight=False, soft_wrap=True)
     if not console.is_terminal:
         for step in range(steps):
-            if step and step % max(1, steps // 4) == 0:
-                say(f"{stage}: step {step} of {steps}")
+            if step and step % -(-steps // 4) == 0:
+                console.print(f"    step {step} of {steps}", highlight=False)
             yield step
         return
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import torch
 
 from gradsift import advisor
 from gradsift.advisor.comparison import Outcome, outcome
-from gradsift.api import advise
+from gradsift.api import recommend
 from gradsift.demo.text import python_reference
 from gradsift.demo.workload import Recipe, Training, keep_freed_memory
 from gradsift.perforate import apply
@@ -24,9 +25,10 @@ from gradsift.store import read_run
 HELD_OUT = "held_out_loss"
 # A model this small only loses by more.
 _MOST_THREADS = 2
+_STEPS_IN_A_TURN = 10
 
-#: Given a stage's name and its number of steps, it yields once for each step.
-Progress = Callable[[str, int], Iterable[object]]
+#: Given a stage's name and its number of steps, it yields each step's number.
+Progress = Callable[[str, int], Iterable[int]]
 
 
 @dataclass(frozen=True)
@@ -40,42 +42,31 @@ class Result:
     measured_saving: float
 
 
-def run_demo(db: Path, recipe: Recipe, progress: Progress) -> Result:
+def run_demo(db: Path, recipe: Recipe, progress: Progress, seed: int = 0) -> Result:
     keep_freed_memory()
     torch.set_num_threads(min(_MOST_THREADS, torch.get_num_threads()))
     text = python_reference()
 
-    watched = Training(recipe, text, recipe.steps)
+    watched = Training(recipe, text, recipe.steps, seed)
     with profile(
         watched.model, watched.optimizer, db=db, name="demo-profile", steps=recipe.profiled_steps
     ) as profiled:
         for _ in progress("profile", recipe.profiled_steps):
             profiled.log(loss=watched.step())
-    recommended, _ = advise(db, profiled.id, recipe.steps)
     names = (db.with_name(f"demo-policy-{number}.yaml") for number in itertools.count(1))
     policy_file = next(name for name in names if not name.exists())
-    recommended.save(policy_file)
+    recommend(db, run=profiled.id, total_steps=recipe.steps).save(policy_file)
 
-    def train(stage: str, steps: int, policy: Policy | Path) -> RunData:
-        training = Training(recipe, text, steps)
-        with apply(
-            training.model,
-            training.optimizer,
-            policy,
-            total_steps=steps,
-            db=db,
-            name=f"demo-{stage}",
-        ) as run:
-            for _ in progress(stage, steps):
-                run.log(loss=training.step())
-            run.log(**{HELD_OUT: training.held_out_loss()})
-        return read_run(db, run.id)
+    def train(stage: str, steps: int, policies: Mapping[str, Policy]) -> list[RunData]:
+        trainings = {name: Training(recipe, text, steps, seed) for name in policies}
+        return _train_in_turns(db, trainings, policies, steps, progress(stage, steps))
 
     # The baseline is a run of its own: timed under the profiler, it would flatter the policy.
     plain = Policy(format=FORMAT, rules=())
-    baseline = train("baseline", recipe.steps, plain)
-    compared = advisor.compare(baseline, train("policy", recipe.steps, policy_file))
-    control = train("control", round(recipe.steps * (1 - compared.measured_saving)), plain)
+    pair = {"demo-baseline": plain, "demo-policy": Policy.load(policy_file)}
+    compared = advisor.compare(*train("pair", recipe.steps, pair))
+    fewer = round(recipe.steps * (1 - compared.measured_saving))
+    [control] = train("control", fewer, {"demo-control": plain})
     return Result(
         profile_id=profiled.id,
         policy_file=str(policy_file),
@@ -85,3 +76,33 @@ def run_demo(db: Path, recipe: Recipe, progress: Progress) -> Result:
         predicted_saving=compared.predicted_saving or 0.0,
         measured_saving=compared.measured_saving,
     )
+
+
+def _train_in_turns(
+    db: Path,
+    trainings: Mapping[str, Training],
+    policies: Mapping[str, Policy],
+    steps: int,
+    numbers: Iterable[int],
+) -> list[RunData]:
+    """The runs alternate every few steps, as a machine's speed can drift by as much as is saved."""
+    runs = {}
+    with contextlib.ExitStack() as attached:
+        for name, t in trainings.items():
+            run = apply(t.model, t.optimizer, policies[name], total_steps=steps, db=db, name=name)
+            runs[name] = attached.enter_context(run)
+            run._pause()
+        done = 0
+        for number in numbers:
+            due = number + 1
+            if due % _STEPS_IN_A_TURN and due < steps:
+                continue
+            for name, run in runs.items():
+                run._resume()
+                for _ in range(done, due):
+                    run.log(loss=trainings[name].step())
+                run._pause()
+            done = due
+        for name, run in runs.items():
+            run.log(**{HELD_OUT: trainings[name].held_out_loss()})
+    return [read_run(db, run.id) for run in runs.values()]

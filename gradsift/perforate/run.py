@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradsift.attach import internals
+from gradsift.attach import backward, internals
 from gradsift.attach.run import Draft, Run
 from gradsift.attach.survey import Survey
 from gradsift.attach.target import Modules, Optimizers, Target
@@ -124,6 +124,17 @@ class AppliedRun(Run):
         self._open = Draft(step, time.perf_counter())
         self._plan(step)
         self._in_force = self._planned
+
+    def _pause(self) -> None:
+        """Between two steps: stand aside while another run trains in this process."""
+        backward.stop_listening(self._begin_backward)
+        self._freezer.arm(())
+        self._dropper.arm(())
+
+    def _resume(self) -> None:
+        self._plan(self._open.step)
+        backward.listen(self._begin_backward)
+        self._open.started = time.perf_counter()
 
     @classmethod
     def _refuse_second(cls, target: Target) -> None:

@@ -72,7 +72,7 @@ class Statistics:
                 self._row(rows, "density").set(number, _density(values, gradient))
                 if earlier and earlier.step == step - 1 and earlier.norm and now.norm:
                     cosine = tensors.dot(values, earlier.values) / now.norm / earlier.norm
-                    self._row(rows, "cosine").set(number, float(np.clip(cosine, -1, 1)))
+                    self._row(rows, "cosine").set(number, min(max(cosine, -1.0), 1.0))
         if reading is Reading.ALL:
             weight_norms = tensors.norms([parameters[n] for n in numbers], exact=self._exact)
             self._row(rows, "weight_norm").set(numbers, weight_norms)
@@ -82,8 +82,8 @@ class Statistics:
     def after_update(self, rows: dict[str, Row]) -> None:
         for number, before in self._before.items():
             parameter = self._target.parameters[number]
-            wide = torch.promote_types(before.weights.dtype, torch.float32)
-            change = self._take(parameter).to(wide).sub_(before.weights)
+            change = self._take(parameter)
+            change = (change if change.element_size() >= 4 else change.float()).sub_(before.weights)
             spread = parameter.numel() * (1 + parameter.is_complex()) / change.numel()
             if before.weight_norm:
                 moved = math.sqrt(tensors.dot(change, change) * spread)
@@ -108,16 +108,16 @@ class Statistics:
         row.set(numbers, self._average[numbers].tolist())
 
     def _take(self, tensor: Tensor) -> Tensor:
-        """A flat copy of the tensor's sample, or of all of it."""
-        pairs = tensor.is_complex()
+        """A flat copy of the tensor's sample, or of all of it. Small ones are in float64."""
         if self._exact or tensor.numel() <= SAMPLE:
-            return tensors.real(tensor).clone(memory_format=torch.contiguous_format).view(-1)
+            whole = tensors.real(tensor).clone(memory_format=torch.contiguous_format).view(-1)
+            return whole if whole.numel() > SAMPLE else tensors.widened(whole)
         places = self._sample(tensor.numel(), tensor.device)
-        if tensor.is_sparse and not pairs:
-            return _take_sparse(tensor, places)
-        if pairs:
+        if tensor.is_complex():
             places = torch.stack([2 * places, 2 * places + 1], dim=1).view(-1)
-        return tensors.real(tensor).take(places)
+        elif tensor.is_sparse:
+            return tensors.widened(_take_sparse(tensor, places))
+        return tensors.widened(tensors.real(tensor).take(places))
 
     def _sample(self, size: int, device: torch.device) -> Tensor:
         """One random place in each of `SAMPLE` equal stretches: a stride would follow the rows."""

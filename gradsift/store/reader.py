@@ -12,16 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from pydantic import TypeAdapter
 
 from gradsift.errors import StoreError, UnknownRunError
 from gradsift.records import (
     STATISTICS,
     TIMINGS,
-    Graph,
     Kernel,
     Metric,
-    Model,
     RunData,
     RunInfo,
     RunKind,
@@ -33,10 +30,9 @@ from gradsift.records import (
 from gradsift.store import schema
 from gradsift.store.arrays import unpack_flags, unpack_series
 from gradsift.store.database import FIRST_RUN, checkpoint, explained, open_for_writing, reading
+from gradsift.store.documents import GRAPH, MODEL
 
 _LOST_AFTER_S = 120.0
-_MODEL = TypeAdapter(Model)
-_GRAPH = TypeAdapter(Graph)
 
 
 def list_runs(path: Path) -> list[RunInfo]:
@@ -131,7 +127,7 @@ def _read(connection: sa.Connection, info: RunInfo) -> RunData:
         return list(connection.execute(query))
 
     documents = {row.name: row.body for row in rows(schema.documents)}
-    model = _MODEL.validate_json(documents["model"])
+    model = MODEL.validate_json(documents["model"])
     series = {name: Series.empty(len(model.parameters)) for name in STATISTICS}
     series |= {name: Series.empty(len(model.modules)) for name in TIMINGS}
     for name, chunks in itertools.groupby(rows(schema.series), lambda row: row.name):
@@ -148,7 +144,7 @@ def _read(connection: sa.Connection, info: RunInfo) -> RunData:
             for r in rows(schema.steps)
         ],
         series=series,
-        graph=_GRAPH.validate_json(documents["graph"]) if "graph" in documents else None,
+        graph=GRAPH.validate_json(documents["graph"]) if "graph" in documents else None,
         kernels=[
             Kernel(r.step, r.layer, r.kernel, r.calls, r.total_ms) for r in rows(schema.kernels)
         ],

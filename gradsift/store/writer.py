@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from pydantic import TypeAdapter
 
 from gradsift.errors import GradsiftError, warn
 from gradsift.records import Graph, Metric, Model, Row, RunKind, Status, StepRecord
-from gradsift.store import schema
+from gradsift.store import documents, schema
 from gradsift.store.arrays import pack_flags, pack_series
 from gradsift.store.database import checkpoint, explained, open_for_writing
 
@@ -71,7 +70,7 @@ class Writer:
         )
         with explained(path), self._engine.begin() as connection:
             self.id: int = connection.execute(run.returning(schema.runs.c.id)).scalar_one()
-            self._write_document(connection, "model", _as_json(model))
+            self._write_document(connection, "model", documents.dump(model))
             if policy is not None:
                 self._write_document(connection, "policy", policy)
         self._thread = threading.Thread(target=self._work, name="gradsift-writer", daemon=True)
@@ -159,8 +158,8 @@ class Writer:
             if values:
                 connection.execute(sa.insert(table), [{"run_id": self.id, **v} for v in values])
         for name, kind in (("model", Model), ("graph", Graph)):
-            if documents := [item for item in self._batch if isinstance(item, kind)]:
-                self._write_document(connection, name, _as_json(documents[-1]))
+            if versions := [item for item in self._batch if isinstance(item, kind)]:
+                self._write_document(connection, name, documents.dump(versions[-1]))
         runs = schema.runs
         connection.execute(
             sa.update(runs).where(runs.c.id == self.id).values(steps=runs.c.steps + len(records)),
@@ -171,7 +170,3 @@ class Writer:
         table = schema.documents
         connection.execute(sa.delete(table).where(table.c.run_id == self.id, table.c.name == name))
         connection.execute(sa.insert(table), {"run_id": self.id, "name": name, "body": body})
-
-
-def _as_json(document: Any) -> str:
-    return TypeAdapter(type(document)).dump_json(document, exclude_defaults=True).decode()
