@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -29,12 +30,23 @@ class Proposal:
 def _freeze_prefix(data: RunData, graph: Graph, layers: Sequence[LayerSummary]) -> Proposal:
     """Freeze the first layers, if they were trained before and now hardly move."""
     model = data.model
-    prefix = _slow_prefix(model, layers)
+    prefix = _first_half(model, layers)
     columns = model.columns_by_layer()
     chosen = {number for summary in prefix for number in columns[summary.layer]}
     judged = [p for n in chosen if (p := model.parameters[n]).trainable and p.trained is not None]
     if 2 * sum(p.size for p in judged if p.trained) <= sum(p.size for p in judged):
-        return Proposal((), "the first layers are still learning, so freezing them would do harm")
+        return Proposal(
+            (), "its first layers do not look pretrained, so they need to go on learning"
+        )
+    # Weighted by cost: a tiny table that moves fast says little about the layers around it.
+    ratio = statistics.fmean(
+        [summary.update_ratio or 0.0 for summary in prefix],
+        [summary.backward_ms or 1e-9 for summary in prefix],
+    )
+    if ratio >= _LEARNING_RATIO:
+        return Proposal(
+            (), f"a step still moves its first layers by {ratio:.2%}, too much to freeze"
+        )
     if _rate_still_rising(data):
         return Proposal(
             (), "the learning rate was still rising, so profile for longer to judge freezing"
@@ -46,24 +58,19 @@ def _freeze_prefix(data: RunData, graph: Graph, layers: Sequence[LayerSummary]) 
         [name for number in numbers for name in model.parameters[number].names],
         [name for n, p in enumerate(model.parameters) if n not in chosen for name in p.names],
     )
-    fastest = max(summary.update_ratio or 0.0 for summary in prefix)
     reason = (
-        f"These first layers were already trained, and a step moves them by at most {fastest:.0e} "
+        f"These first layers were already trained, and a step moves them by only {ratio:.3%} "
         "of their norm. With them frozen, the backward pass stops early."
     )
     text = f"Freezing the first {len(prefix)} of {len(layers)} layers"
     return Proposal((Freeze(layers=tuple(names), reason=reason),), text)
 
 
-def _slow_prefix(model: Model, layers: Sequence[LayerSummary]) -> Sequence[LayerSummary]:
+def _first_half(model: Model, layers: Sequence[LayerSummary]) -> Sequence[LayerSummary]:
     # A little over, so that the middle of a stack of equal blocks counts.
     budget = 1.05 * _MOST_FROZEN * sum(summary.backward_ms or 0.0 for summary in layers)
     costs = itertools.accumulate(summary.backward_ms or 0.0 for summary in layers)
-    length = 0
-    for summary, cost in zip(layers[:-1], costs, strict=False):
-        if cost > budget or (summary.update_ratio or 0.0) >= _LEARNING_RATIO:
-            break
-        length += 1
+    length = min(sum(cost <= budget for cost in costs), len(layers) - 1)
     # Stop at the end of a branch rather than inside one.
     ends = {branch.name for branch in model.branches or ()}
     whole = [position + 1 for position in range(length) if layers[position].layer in ends]

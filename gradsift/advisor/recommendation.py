@@ -43,15 +43,15 @@ def recommend(
             reasons.append(proposal.text)
             continue
         policy = Policy(format=FORMAT, rules=proposal.rules, source=_source(data))
-        saved = predict(policy, data.model, data.graph, total_steps or ANY_LENGTH)
+        saved = round(predict(policy, data.model, data.graph, total_steps or ANY_LENGTH), 3)
         if saved >= _WORTHWHILE:
             return Recommendation(
-                policy.model_copy(update={"predicted": Predicted(time_saved=round(saved, 3))}),
+                policy.model_copy(update={"predicted": Predicted(time_saved=saved)}),
                 f"{proposal.text} should save {saved:.0%} of training time. "
                 "Quality is unverified until you compare it with a shorter plain run.",
             )
         reasons.append(f"{proposal.text.lower()} would save only {saved:.1%}")
-    return _no_rules(data, f"Skipping does not pay for this model: {'; '.join(reasons)}.")
+    return _no_rules(data, f"Skipping is unlikely to pay for this model: {'; '.join(reasons)}.")
 
 
 def _source(data: RunData) -> Source:

@@ -69,9 +69,9 @@ def _applied_verdict(data: RunData, policy: Policy | None) -> str:
         return "Nothing was skipped: the policy has no rules, so this run can serve as a baseline."
     steps = Counter(skip.rule for skip in data.skips)
     if not steps:
-        return f"The policy skipped nothing in {data.info.steps} steps. Nothing is, during warm-up."
+        return f"Nothing was skipped in {data.info.steps} steps: no rule has come into force."
     acted = " and ".join(f"{rule} skipped work in {count}" for rule, count in steps.items())
     return (
         f"The rule {acted} of {data.info.steps} steps. "
-        f"`gradsift compare BASELINE {data.info.id}` shows the time saved."
+        f"For the time saved, run: gradsift compare BASELINE {data.info.id}"
     )

@@ -7,7 +7,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from dash import Dash, Input, Output, State, ctx, no_update
+from dash import Dash, Input, Output, State, _dash_renderer, ctx, no_update
 from dash.exceptions import PreventUpdate
 
 from gradsift import advisor
@@ -29,6 +29,8 @@ def _requested(runs: list[RunInfo], pathname: str | None) -> str | None:
 
 
 def create_dash(db: Path) -> Dash:
+    # Mantine needs React 19. Dash ships it, but serves 18 unless told.
+    _dash_renderer._set_react_version(max(_dash_renderer._available_react_versions))
     app = Dash(
         __name__,
         title="gradsift",

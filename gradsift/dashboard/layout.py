@@ -65,7 +65,7 @@ def _layer_grid() -> dag.AgGrid:
     return dag.AgGrid(
         id="layers",
         columnDefs=columns,
-        defaultColDef={"flex": 1, "minWidth": 100},
+        defaultColDef={"flex": 1, "minWidth": 122},
         getRowId="params.data.layer",
         dashGridOptions={"rowHeight": 30, "headerHeight": 36, "animateRows": False},
         style={"height": 380},

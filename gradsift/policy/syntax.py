@@ -17,6 +17,7 @@ Syntax = Literal["yaml", "json"]
 
 _SYNTAXES: dict[str, Syntax] = {".yaml": "yaml", ".yml": "yaml", ".json": "json"}
 _MAX_BYTES = 1_000_000
+_WIDTH = 44
 
 
 class _Loader(yaml.SafeLoader):
@@ -38,6 +39,11 @@ class _Loader(yaml.SafeLoader):
 class _Dumper(yaml.SafeDumper):
     def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
         super().increase_indent(flow, indentless=False)
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> Any:
+        # A long list goes one item to a line, which is easier to edit and to diff.
+        short = len(str(sequence)) <= _WIDTH
+        return super().represent_sequence(tag, sequence, None if short else False)
 
 
 def _twice(key: str) -> str:
@@ -111,5 +117,10 @@ def dump(data: dict[str, Any], syntax: Syntax) -> str:
     if syntax == "json":
         return json.dumps(data, indent=2, ensure_ascii=False) + "\n"
     return yaml.dump(
-        data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None, width=88
+        data,
+        Dumper=_Dumper,
+        sort_keys=False,
+        allow_unicode=True,
+        default_flow_style=None,
+        width=_WIDTH,
     )

@@ -1,0 +1,72 @@
+import os
+import warnings
+
+import pytest
+import torch
+from hypothesis import settings
+from torch.nn.modules import module as torch_module
+
+import gradsift
+from tests import zoo
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+os.environ.pop("GRADSIFT_DB", None)
+_BACKWARD = torch.autograd.backward
+
+
+def _hooks_left(*optimizers):
+    tables = [
+        torch_module._global_forward_pre_hooks,
+        torch_module._global_forward_hooks,
+        torch_module._global_forward_hooks_always_called,
+        *(optimizer._optimizer_step_pre_hooks for optimizer in optimizers),
+        *(optimizer._optimizer_step_post_hooks for optimizer in optimizers),
+    ]
+    return sum(map(len, tables)) + (torch.autograd.backward is not _BACKWARD)
+
+
+@pytest.fixture
+def hooks_left():
+    return _hooks_left
+
+
+@pytest.fixture(autouse=True)
+def tidy(tmp_path, monkeypatch):
+    """Each test has its own folder, leaves no hook, and fails on a warning that it did not expect.
+
+    A profiler that breaks only warns, so without that a test could pass with none attached.
+    """
+    monkeypatch.chdir(tmp_path)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", gradsift.GradsiftWarning)
+        yield
+    assert [str(w.message) for w in caught if w.category is gradsift.GradsiftWarning] == []
+    assert _hooks_left() == 0
+
+
+@pytest.fixture
+def policy():
+    """Makes a policy whose guards are off, unless they are given."""
+
+    def make(*rules, warmup=0, ramp=0, **more):
+        guards = {"warmup": warmup, "ramp": ramp}
+        return gradsift.Policy(format=1, rules=rules, guards=guards, **more)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def runs_db(tmp_path_factory):
+    """A real profile (1), baseline (2) and run with the recommended policy (3). Do not change it."""
+    db = tmp_path_factory.mktemp("runs") / "runs.db"
+    animal, model, optimizer = zoo.start("pre_ln")
+    with gradsift.profile(model, optimizer, db=db, name="watched", steps=40) as run:
+        zoo.train(animal, model, optimizer, 40, run)
+    policies = {"baseline": gradsift.Policy(format=1, rules=()), "faster": gradsift.recommend(db)}
+    for name, chosen in policies.items():
+        animal, model, optimizer = zoo.start("pre_ln")
+        with gradsift.apply(model, optimizer, chosen, total_steps=40, db=db, name=name) as run:
+            zoo.train(animal, model, optimizer, 40, run)
+    return db

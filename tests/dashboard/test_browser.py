@@ -1,0 +1,89 @@
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from playwright.sync_api import expect
+
+import gradsift
+from gradsift.store import delete_run, locate
+from tests import zoo
+
+pytestmark = pytest.mark.browser
+
+
+def labels(page, graph):
+    return page.locator(f"#{graph} .ytick text")
+
+
+def test_the_downloaded_policy_is_the_one_shown_and_apply_accepts_it(serve, page, runs_db):
+    page.goto(serve(runs_db))
+    expect(page.locator("#verdict")).to_contain_text("should save")
+    expect(labels(page, "heat-map").first).to_have_text("tokens")
+    expect(page.locator("#times .bars .point")).to_have_count(40)
+    expect(page.locator("#layers")).to_contain_text("blocks.0.attn.qkv")
+    page.get_by_text("Cosine", exact=True).first.click()
+    expect(page.locator("#heat-hint")).to_contain_text("With the step before")
+
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download policy.yaml").click()
+    download.value.save_as(download.value.suggested_filename)
+    assert Path("policy.yaml").read_text() == page.locator("#policy").text_content()
+    animal, model, optimizer = zoo.start("pre_ln")
+    with gradsift.apply(model, optimizer, "policy.yaml", total_steps=20):
+        zoo.train(animal, model, optimizer, 20)
+    assert set(gradsift.load().frame("skips")["rule"]) == {"branch_drop"}
+
+
+def test_each_run_has_an_address(serve, page, runs_db):
+    address = serve(runs_db)
+    page.goto(f"{address}/runs/99")
+    expect(page.locator("#message")).to_contain_text("has no run '99'")
+    page.locator("#run").click()
+    page.get_by_role("option", name="3: faster").click()
+    expect(page.locator("#verdict")).to_contain_text("skipped work")
+    expect(page).to_have_url(f"{address}/runs/3")
+    page.reload()
+    expect(labels(page, "heat-map").last).to_have_text("blocks.1.mlp.down")
+    expect(page.locator("#times")).to_be_hidden()
+
+
+def test_an_empty_database_says_how_to_start_and_then_shows_a_run_live(serve, page):
+    animal, model, optimizer = zoo.start("mlp")
+    gradsift.profile(model, optimizer).close()
+    delete_run(locate(None), 1)
+    page.goto(serve("gradsift.db"))
+    expect(page.locator("#message")).to_contain_text("gradsift.profile(model, optimizer)")
+
+    with gradsift.profile(model, optimizer):
+        expect(page.locator("#summary")).to_contain_text("0 of 1000")
+        zoo.train(animal, model, optimizer, 5)
+        expect(page.locator("#verdict")).to_contain_text("Too few steps to recommend from: 5")
+        expect(page.locator("#download")).to_be_disabled()
+        expect(labels(page, "heat-map")).to_have_text(["0", "2", "4"])
+        zoo.train(animal, model, optimizer, 25)
+        expect(page.locator("#summary")).to_contain_text("30 of 1000")
+    expect(page.locator("#summary")).to_contain_text("finished")
+
+
+def test_names_stay_text_in_a_run_that_diverged(serve, page):
+    name = "<img src=x onerror=alert(1)><b>&amp;"
+    layer = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(layer.parameters())
+    with gradsift.profile({name: layer}, optimizer, name=name) as run:
+        for step in range(6):
+            loss = layer(torch.ones(2)).sum() * (math.nan if step == 3 else 1)
+            loss.backward()
+            optimizer.step()
+            run.log(**{name: loss})
+    page.goto(serve("gradsift.db"))
+    expect(page.locator("#summary")).to_contain_text(
+        f"{name}. Gradients were NaN or infinite at step 3"
+    )
+    for place in (
+        labels(page, "heat-map"),
+        labels(page, "times"),
+        page.locator("#metrics .legendtext"),
+    ):
+        expect(place).to_have_text(name)
+    expect(page.locator("#layers")).to_contain_text(name)

@@ -1,0 +1,65 @@
+"""The project as a new user meets it: the wheel, the demo and the README's code."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import gradsift
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_quick_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    site = tmp_path / "site"
+    pip = (sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site)
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
+    run(*pip, *tmp_path.glob("*.whl"))
+    assert (site / "gradsift/py.typed").exists()
+    assert (site / "gradsift/dashboard/assets/style.css").exists()
+    env = os.environ | {"PYTHONPATH": str(site)}
+    assert str(site) in run(sys.executable, "-c", "import gradsift; print(gradsift)", env=env)
+
+    Path("demo-policy-1.yaml").write_text("mine")
+    result = json.loads(
+        run(site / "bin/gradsift", "demo", "--quick", "--no-serve", "--json", env=env)
+    )
+    assert Path("demo-policy-1.yaml").read_text() == "mine"
+    assert (
+        gradsift.Policy.load(result["policy_file"]).predicted.time_saved
+        == result["predicted_saving"]
+    )
+    assert len(gradsift.load(run="demo-policy").frame("skips"))
+    assert result["control"]["steps"] == round(150 * (1 - result["measured_saving"]))
+    for stage in ("baseline", "policy", "control"):
+        # An untrained model scores ln 103 = 4.6.
+        assert result[stage]["metrics"]["held_out_loss"] < 3.2
+
+
+def test_the_readmes_code_runs():
+    from tests import zoo
+
+    animal, model, optimizer = zoo.start("pre_ln")
+    names = {"model": model, "optimizer": optimizer}
+    names["train"] = lambda: zoo.train(animal, model, names["optimizer"], 30)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    exec(blocks[0], names)
+    run(sys.executable, "-m", "gradsift", "recommend", "-o", "policy.yaml")
+    names["optimizer"] = zoo.start("pre_ln")[2].__class__(model.parameters())
+    exec(blocks[1], names)
+    assert "predicted" in run(sys.executable, "-m", "gradsift", "compare", "1", "2")
+
+
+def test_the_public_names():
+    assert {name: callable(getattr(gradsift, name)) for name in gradsift.__all__} == dict.fromkeys(
+        ["GradsiftError", "GradsiftWarning", "Policy", "apply", "load", "profile", "recommend"],
+        True,
+    )
