@@ -16,6 +16,15 @@ os.environ.pop("GRADSIFT_DB", None)
 _BACKWARD = torch.autograd.backward
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    required = os.environ.get("GRADSIFT_REQUIRE_BROWSER") and item.get_closest_marker("browser")
+    if report.skipped and required:
+        report.outcome, report.longrepr = "failed", f"A browser test was skipped: {report.longrepr}"
+    return report
+
+
 def _hooks_left(*optimizers):
     tables = [
         torch_module._global_forward_pre_hooks,

@@ -7,7 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 import gradsift
+from tests import zoo
 
 ROOT = Path(__file__).parent.parent
 
@@ -45,15 +48,13 @@ def test_the_quick_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
 
 
 def test_the_readmes_code_runs():
-    from tests import zoo
-
     animal, model, optimizer = zoo.start("pre_ln")
     names = {"model": model, "optimizer": optimizer}
     names["train"] = lambda: zoo.train(animal, model, names["optimizer"], 30)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     exec(blocks[0], names)
     run(sys.executable, "-m", "gradsift", "recommend", "-o", "policy.yaml")
-    names["optimizer"] = zoo.start("pre_ln")[2].__class__(model.parameters())
+    names["optimizer"] = torch.optim.AdamW(model.parameters())
     exec(blocks[1], names)
     assert "predicted" in run(sys.executable, "-m", "gradsift", "compare", "1", "2")
 
@@ -63,3 +64,17 @@ def test_the_public_names():
         ["GradsiftError", "GradsiftWarning", "Policy", "apply", "load", "profile", "recommend"],
         True,
     )
+
+
+def test_the_example_runs():
+    run(sys.executable, ROOT / "examples/quickstart.py")
+    assert len(gradsift.load(run="faster").frame("skips"))
+
+
+def test_the_documented_policy_is_valid():
+    [text] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/policies.md").read_text(), re.DOTALL)
+    Path("policy.yaml").write_text(text)
+    assert [rule.kind for rule in gradsift.Policy.load("policy.yaml").rules] == [
+        "freeze",
+        "branch_drop",
+    ]

@@ -3,7 +3,6 @@
 import dataclasses
 
 import pytest
-import torch
 from torch.profiler import profile
 
 import gradsift

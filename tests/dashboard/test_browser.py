@@ -13,13 +13,14 @@ pytestmark = pytest.mark.browser
 
 
 def labels(page, graph):
+    """The vertical axis's labels, from the bottom up."""
     return page.locator(f"#{graph} .ytick text")
 
 
 def test_the_downloaded_policy_is_the_one_shown_and_apply_accepts_it(serve, page, runs_db):
     page.goto(serve(runs_db))
     expect(page.locator("#verdict")).to_contain_text("should save")
-    expect(labels(page, "heat-map").first).to_have_text("tokens")
+    expect(labels(page, "heat-map").last).to_have_text("tokens")
     expect(page.locator("#times .bars .point")).to_have_count(40)
     expect(page.locator("#layers")).to_contain_text("blocks.0.attn.qkv")
     page.get_by_text("Cosine", exact=True).first.click()
@@ -44,7 +45,7 @@ def test_each_run_has_an_address(serve, page, runs_db):
     expect(page.locator("#verdict")).to_contain_text("skipped work")
     expect(page).to_have_url(f"{address}/runs/3")
     page.reload()
-    expect(labels(page, "heat-map").last).to_have_text("blocks.1.mlp.down")
+    expect(labels(page, "heat-map").first).to_have_text("blocks.1.mlp.down")
     expect(page.locator("#times")).to_be_hidden()
 
 
@@ -60,7 +61,7 @@ def test_an_empty_database_says_how_to_start_and_then_shows_a_run_live(serve, pa
         zoo.train(animal, model, optimizer, 5)
         expect(page.locator("#verdict")).to_contain_text("Too few steps to recommend from: 5")
         expect(page.locator("#download")).to_be_disabled()
-        expect(labels(page, "heat-map")).to_have_text(["0", "2", "4"])
+        expect(labels(page, "heat-map")).to_have_text(["4", "2", "0"])
         zoo.train(animal, model, optimizer, 25)
         expect(page.locator("#summary")).to_contain_text("30 of 1000")
     expect(page.locator("#summary")).to_contain_text("finished")

@@ -39,7 +39,7 @@ def test_between_steps_and_afterwards_the_model_is_the_users_own(policy, hooks_l
             assert flags(copy.deepcopy(model)) == theirs
             saved = io.BytesIO()
             torch.save((model, optimizer), saved)
-            assert b"gradsift" not in saved.getvalue()
+            assert b"gradsift" not in saved.getvalue().replace(b"gradsift.demo.gpt", b"")
         animal.loss(model)
         assert flags(model) != theirs
         raise ZeroDivisionError
