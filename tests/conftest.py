@@ -68,7 +68,7 @@ def policy():
 
 @pytest.fixture(scope="session")
 def runs_db(tmp_path_factory):
-    """A real profile (1), baseline (2) and run with the recommended policy (3). Do not change it."""
+    """A real profile (1), baseline (2) and run with the recommended policy (3). Read only."""
     db = tmp_path_factory.mktemp("runs") / "runs.db"
     animal, model, optimizer = zoo.start("pre_ln")
     with gradsift.profile(model, optimizer, db=db, name="watched", steps=40) as run:

@@ -45,7 +45,8 @@ def test_each_run_has_an_address(serve, page, runs_db):
     expect(page.locator("#verdict")).to_contain_text("skipped work")
     expect(page).to_have_url(f"{address}/runs/3")
     page.reload()
-    expect(labels(page, "heat-map").first).to_have_text("blocks.1.mlp.down")
+    skipped = set(gradsift.load(runs_db).frame("skips")["layer"])
+    expect(labels(page, "heat-map")).to_have_text(sorted(skipped, reverse=True))
     expect(page.locator("#times")).to_be_hidden()
 
 

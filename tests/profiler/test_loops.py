@@ -130,7 +130,7 @@ class Complex(nn.Module):
 
 
 class Oddments(nn.Module):
-    """Tied, unused, frozen, lazy, empty and scalar parameters, and one that is used now and then."""
+    """Tied, unused, frozen, lazy, empty and scalar parameters, and one used now and then."""
 
     def __init__(self):
         super().__init__()
