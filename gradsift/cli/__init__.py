@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from importlib import metadata
 from typing import Annotated
@@ -48,6 +49,9 @@ def _options(
 
 
 def main() -> None:
+    # Policies and tables are UTF-8 in any locale, also when they go through a pipe.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     try:
         app(prog_name="gradsift")
     except GradsiftError as error:

@@ -59,6 +59,15 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
+def _hint(text: str, otherwise: str) -> str:
+    """Names what pasting from a web page leaves behind, which the parsers' messages do not."""
+    if text.lstrip().startswith("```"):
+        return "Remove the ``` lines around the policy."
+    if "\N{NO-BREAK SPACE}" in text:
+        return "The file has no-break spaces; replace them with plain ones."
+    return otherwise
+
+
 def syntax_of(path: Path) -> Syntax:
     try:
         return _SYNTAXES[path.suffix.lower()]
@@ -87,6 +96,8 @@ def read(path: Path) -> str:
 
 
 def parse(text: str, syntax: Syntax, origin: str) -> object:
+    if not text.strip():
+        return None
     try:
         if syntax == "json":
             return json.loads(
@@ -94,9 +105,9 @@ def parse(text: str, syntax: Syntax, origin: str) -> object:
             )
         return yaml.load(text, _Loader)
     except json.JSONDecodeError as error:
+        hint = _hint(text, "Check the commas, quotes and brackets there; JSON has no comments.")
         raise PolicyError(
-            f"{origin}, line {error.lineno}: not valid JSON: {error.msg}. "
-            "Check the commas, quotes and brackets there."
+            f"{origin}, line {error.lineno}: not valid JSON: {error.msg}. {hint}"
         ) from None
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -106,7 +117,9 @@ def parse(text: str, syntax: Syntax, origin: str) -> object:
             hint = "Check the brackets, quotes and indentation (spaces, not tabs) up to there."
         else:
             hint = "Correct that line."
-        raise PolicyError(f"{origin}{where}: not valid YAML: {error.problem}. {hint}") from None
+        raise PolicyError(
+            f"{origin}{where}: not valid YAML: {error.problem}. {_hint(text, hint)}"
+        ) from None
     except RecursionError:
         raise PolicyError(f"{origin} is nested too deeply for a policy. Check the path.") from None
     except (ValueError, yaml.YAMLError) as error:

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import math
+import os
 import shutil
 import socket
 import sqlite3
@@ -159,6 +160,13 @@ def test_a_port_in_use(cli, db, command):
         port = str(taken.getsockname()[1])
         assert f"Port {port} is in use" in cli(command, "--port", port, fails=True)
     assert gradsift.load().id == 3
+
+
+def test_a_policy_prints_in_an_ascii_locale():
+    Path("p.yaml").write_bytes("format: 1\nrules: [{kind: freeze, layers: tête}]".encode())
+    command = [sys.executable, "-m", "gradsift", "check", "p.yaml"]
+    env = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert "tête".encode() in subprocess.check_output(command, env=env, timeout=120)
 
 
 def test_browsing_does_not_load_torch(db):

@@ -56,6 +56,8 @@ def _with_rule(text):
     [
         ("", "is not a policy"),
         ("rules: []", "format: is missing"),
+        ("```yaml\nformat: 1\n```", "Remove the ``` lines"),
+        ("format:\xa01\nrules: []", "no-break spaces"),
         ("format: 1", "rules: is missing"),
         ("format: 1\nrules:", r"write \[\] for none"),
         ("format: 2\nnew: 1", "newer gradsift"),
