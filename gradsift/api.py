@@ -26,7 +26,7 @@ class StoredRun:
         self.steps: int = data.info.steps
 
     def frame(self, table: str) -> pd.DataFrame:
-        """One of `gradients`, `steps`, `timings`, `kernels`, `skips` and `metrics`."""
+        """A table, such as "gradients" or "steps". `docs/reference.md` lists them."""
         return tables.frame(self._data, table)
 
     def __repr__(self) -> str:

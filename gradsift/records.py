@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -29,9 +29,18 @@ STATISTICS = (
     "update_ratio",
     "density",
     "loss_decrease",
+    "repeated",
+    "stuck",
+    "fisher",
+    "snr",
 )
 #: Series with one column for each of `Model.modules`.
-TIMINGS = ("forward_ms", "backward_ms")
+TIMINGS = ("forward_ms", "backward_ms", "input_grad_ms", "weight_grad_ms", "optimizer_ms")
+HEADS = ("mean_cosine", "max_cosine")
+#: The series "histogram" has these bins for each parameter in turn. A bin includes its upper edge,
+#: so the first holds the zeros. The edges are part of the stored format.
+MAGNITUDE_EDGES = np.array([0.0, 0.0, *(float(f"1e{power}") for power in range(-20, 7)), np.inf])
+MAGNITUDE_BINS = len(MAGNITUDE_EDGES) - 1
 
 
 def ancestors(name: str) -> Iterator[str]:
@@ -42,9 +51,9 @@ def ancestors(name: str) -> Iterator[str]:
     yield ""
 
 
-def label(layer: str) -> str:
-    """A layer's name for people: the root module's own is empty."""
-    return layer or "(model)"
+def label(layer: str | None) -> str:
+    """A layer's name for people. The root module's own is empty, and None is no module."""
+    return "(unplaced)" if layer is None else layer or "(model)"
 
 
 def some_of(layers: Sequence[str], most: int = 4) -> str:
@@ -63,6 +72,9 @@ class Parameter:
     aliases: tuple[str, ...] = ()
     #: Whether it looked trained, rather than freshly drawn, at a profile's start. None if unknown.
     trained: bool | None = None
+    #: It requires a gradient, but no optimizer holds it.
+    left_out: bool = False
+    dtype: str = "float32"
 
     @property
     def layer(self) -> str:
@@ -140,7 +152,7 @@ class Row(NamedTuple):
     def empty(cls, width: int) -> Row:
         return cls(np.full(width, np.nan), np.zeros(width, dtype=bool))
 
-    def set(self, columns: int | Sequence[int], values: float | Sequence[float]) -> None:
+    def set(self, columns: int | list[int] | Integers, values: ArrayLike) -> None:
         self.values[columns] = values
         self.measured[columns] = True
 
@@ -168,7 +180,7 @@ class Series:
 
 class Step(NamedTuple):
     step: int
-    #: From the end of the previous update to the end of this one.
+    #: From the end of the previous update to the end of this one, without evaluation.
     wall_ms: float
     #: The part of `wall_ms` that gradsift measured itself using.
     overhead_ms: float
@@ -177,6 +189,13 @@ class Step(NamedTuple):
     lr: float | None = None
     #: Tracing slowed this step by more than `overhead_ms` can tell.
     traced: bool = False
+    eval_ms: float | None = None
+    #: On timed steps: all of `backward()`, and the part of it that belongs to no module.
+    backward_ms: float | None = None
+    unplaced_ms: float | None = None
+    #: Whether gradient clipping changed the gradients. None if there was no clipping.
+    clipped: bool | None = None
+    norm_before_clip: float | None = None
 
 
 class Kernel(NamedTuple):
@@ -186,6 +205,8 @@ class Kernel(NamedTuple):
     kernel: str
     calls: int
     total_ms: float
+    flops: float | None = None
+    bytes: float | None = None
 
 
 class Metric(NamedTuple):
@@ -228,6 +249,8 @@ class RunInfo:
     started: str
     #: What the run could not measure or do, and why.
     notes: tuple[str, ...]
+    #: The processor time of the thread that stored the run.
+    writer_ms: float
 
 
 @dataclass(frozen=True)
@@ -237,7 +260,7 @@ class RunData:
     info: RunInfo
     model: Model
     steps: Sequence[Step]
-    #: Has every name in `STATISTICS` and `TIMINGS`.
+    #: Has "histogram", and every name in `STATISTICS`, `TIMINGS` and `HEADS`.
     series: Mapping[str, Series]
     graph: Graph | None = None
     kernels: Sequence[Kernel] = ()
@@ -254,4 +277,4 @@ class Finding:
     layers: tuple[str, ...]
     evidence: str
     advice: str
-    first_step: int | None = None
+    first_step: int

@@ -17,7 +17,15 @@ from numpy.typing import NDArray
 from gradsift.errors import GradsiftError
 from gradsift.policy import Policy
 from gradsift.policy.schema import to_data
-from gradsift.records import STATISTICS, TIMINGS, Flags, RunData
+from gradsift.records import (
+    HEADS,
+    MAGNITUDE_BINS,
+    MAGNITUDE_EDGES,
+    STATISTICS,
+    TIMINGS,
+    Flags,
+    RunData,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -73,6 +81,19 @@ def _gradients(data: RunData) -> _Table:
     )
 
 
+def _histograms(data: RunData) -> _Table:
+    series = data.series["histogram"]
+    rows, columns = np.nonzero(series.measured)
+    numbers, bins = np.divmod(columns, MAGNITUDE_BINS)
+    return {
+        "step": _Column(series.steps[rows]),
+        "parameter": _Column(np.array([p.name for p in data.model.parameters], object)[numbers]),
+        "low": _Column(MAGNITUDE_EDGES[bins]),
+        "high": _Column(MAGNITUDE_EDGES[bins + 1]),
+        "share": _Column(series.values[rows, columns]),
+    }
+
+
 def _skips(data: RunData) -> _Table:
     counts = [int(skip.modules.sum()) for skip in data.skips]
     modules = [number for skip in data.skips for number in np.flatnonzero(skip.modules)]
@@ -94,11 +115,25 @@ _TABLES: dict[str, Callable[[RunData], _Table]] = {
         lr=float,
         overhead_ms=float,
         traced=bool,
+        eval_ms=float,
+        backward_ms=float,
+        unplaced_ms=float,
+        clipped=float,
+        norm_before_clip=float,
     ),
     "timings": lambda data: _from_series(data, TIMINGS, layer=data.model.modules),
     "kernels": lambda data: _from_records(
-        data.kernels, step=int, layer=str, kernel=str, calls=int, total_ms=float
+        data.kernels,
+        step=int,
+        layer=str,
+        kernel=str,
+        calls=int,
+        total_ms=float,
+        flops=float,
+        bytes=float,
     ),
+    "histograms": _histograms,
+    "heads": lambda data: _from_series(data, HEADS, layer=data.model.modules),
     "skips": _skips,
     "metrics": lambda data: _from_records(data.metrics, step=int, name=str, value=float),
 }

@@ -13,7 +13,14 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ.pop("GRADSIFT_DB", None)
-_BACKWARD = torch.autograd.backward
+
+
+def _tapped():
+    clip = torch.nn.utils
+    return torch.autograd.backward, clip.clip_grad_value_, clip.clip_grad._clip_grads_with_norm_
+
+
+_UNTAPPED = _tapped()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -33,7 +40,7 @@ def _hooks_left(*optimizers):
         *(optimizer._optimizer_step_pre_hooks for optimizer in optimizers),
         *(optimizer._optimizer_step_post_hooks for optimizer in optimizers),
     ]
-    return sum(map(len, tables)) + (torch.autograd.backward is not _BACKWARD)
+    return sum(map(len, tables)) + (_tapped() != _UNTAPPED)
 
 
 @pytest.fixture

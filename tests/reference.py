@@ -21,6 +21,7 @@ class Reference:
         self._rows = []
         self._step = 0
         self._now, self._last, self._average = {}, {}, {}
+        self._square, self._pairs = {}, {}
 
     def gradients(self, scale=1.0):
         self._now = {
@@ -37,6 +38,16 @@ class Reference:
             last = self._last.get(name, (np.zeros_like(gradient),))[0]
             both = norm * np.linalg.norm(last)
             self._average[name] = 0.99 * self._average.get(name, norm) + 0.01 * norm
+            self._square[name] = 0.99 * self._square.get(name, norm**2) + 0.01 * norm**2
+            repeated = snr = np.nan
+            if name in self._last:
+                repeated = np.mean(np.abs(gradient - last) <= np.abs(last) * 0.01)
+                pairs = self._pairs.setdefault(name, [])
+                pairs.append(
+                    [np.vdot(gradient, last).real, np.linalg.norm(gradient - last) ** 2 / 2]
+                )
+                signal, noise = 0.9 ** np.arange(len(pairs))[::-1] @ np.array(pairs)
+                snr = max(signal, 0) / noise if noise else np.nan
             self._rows.append(
                 {
                     "step": self._step,
@@ -47,6 +58,10 @@ class Reference:
                     "weight_norm": weight_norm,
                     "cosine": np.vdot(gradient, last).real / both if both else np.nan,
                     "update_ratio": np.linalg.norm(change) / weight_norm if weight_norm else np.nan,
+                    "repeated": repeated,
+                    "snr": snr,
+                    "fisher": self._square[name] / gradient.size,
+                    "stuck": np.mean(change[gradient != 0] == 0) if norm else np.nan,
                     "density": np.mean(gradient != 0),
                     "loss_decrease": -np.vdot(gradient, change).real,
                 }
@@ -67,7 +82,11 @@ def assert_matches(stored, reference, rtol=1e-5):
     assert list(ours.index) == list(theirs.index)
     for column in theirs:
         # These two are differences of products, so they can be small beside their rounding.
-        slack = {"cosine": 1e-9, "loss_decrease": 1e-7 * theirs[column].abs().max()}.get(column, 0)
+        slack = {
+            "cosine": 1e-9,
+            "snr": 1e-9,
+            "loss_decrease": 1e-7 * theirs[column].abs().max(),
+        }.get(column, 0)
         np.testing.assert_allclose(ours[column], theirs[column], rtol, slack, err_msg=column)
 
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from gradsift.records import Flags, Floats, RunData, Series
+from gradsift.records import TIMINGS, Flags, Floats, RunData, Series
 
+# Statistics that are means over a layer's elements.
+_BY_ELEMENTS = ("density", "repeated", "stuck", "fisher")
 # Statistics that are means over a layer's parameters, weighted by the square of another.
-_WEIGHTED_BY = {"cosine": "grad_norm", "update_ratio": "weight_norm"}
+_WEIGHTED_BY = {"snr": "grad_norm", "cosine": "grad_norm", "update_ratio": "weight_norm"}
 # Statistics that combine as lengths do.
 _SQUARED = ("grad_norm", "grad_norm_ema", "weight_norm", "update_ratio")
 
@@ -27,6 +30,7 @@ class LayerSummary:
     cosine: float | None
     update_ratio: float | None
     density: float | None
+    snr: float | None
     #: Its share of all layers' first-order loss decrease.
     progress: float | None
     #: The part of its share of backward time that its share of progress does not match, 0 to 1.
@@ -50,7 +54,7 @@ def by_layer(data: RunData, statistic: str) -> Series:
         weights = None
         if statistic in _WEIGHTED_BY:
             weights = data.series[_WEIGHTED_BY[statistic]].at(series.steps).values ** 2
-        elif statistic == "density":
+        elif statistic in _BY_ELEMENTS:
             weights = np.array([parameter.size for parameter in data.model.parameters], float)
         combined = total(values) if weights is None else total(values * weights) / total(weights)
         if statistic in _SQUARED:
@@ -80,16 +84,28 @@ def typical(values: Floats) -> list[float | None]:
     return [float(np.median(column)) if len(column) else None for column in columns]
 
 
-def module_times(data: RunData) -> dict[str, tuple[float, float]]:
-    """Each timed module's own forward and backward milliseconds in a typical step."""
-    forward, backward = (
-        typical(data.series[name].values) for name in ("forward_ms", "backward_ms")
-    )
+class ModuleTime(NamedTuple):
+    """A module's own milliseconds in a typical step, in the order of `TIMINGS`."""
+
+    forward: float
+    backward: float
+    input_grad: float
+    weight_grad: float
+    optimizer: float
+
+
+def module_times(data: RunData) -> dict[str, ModuleTime]:
+    columns = zip(*(typical(data.series[name].values) for name in TIMINGS), strict=True)
     return {
-        name: (ahead or 0.0, back or 0.0)
-        for name, ahead, back in zip(data.model.modules, forward, backward, strict=True)
-        if ahead is not None or back is not None
+        name: ModuleTime(*(ms or 0.0 for ms in parts))
+        for name, parts in zip(data.model.modules, columns, strict=True)
+        if parts[0] is not None
     }
+
+
+def rate_still_rising(data: RunData) -> bool:
+    rates = [step.lr or 0.0 for step in data.steps]
+    return len(rates) > 2 and rates[-1] > max(rates[:-2])
 
 
 def summarize(data: RunData) -> list[LayerSummary]:
@@ -99,19 +115,20 @@ def summarize(data: RunData) -> list[LayerSummary]:
 
     columns = data.model.columns_by_layer()
     times = module_times(data)
-    all_backward = sum(times[layer][1] for layer in columns if layer in times)
+    all_backward = sum(times[layer].backward for layer in columns if layer in times)
     earned = [
         max(0.0, float(column[np.isfinite(column)].sum())) if np.isfinite(column).any() else None
         for column in later("loss_decrease").T
     ]
     all_earned = math.fsum(value for value in earned if value is not None)
     statistics = {
-        name: typical(later(name)) for name in ("grad_norm", "cosine", "update_ratio", "density")
+        name: typical(later(name))
+        for name in ("grad_norm", "cosine", "update_ratio", "density", "snr")
     }
 
     summaries = []
     for index, (layer, parameters) in enumerate(columns.items()):
-        forward, backward = times.get(layer, (None, None))
+        forward, backward = times[layer][:2] if layer in times else (None, None)
         own = earned[index]
         progress = own / all_earned if own is not None and all_earned else None
         redundancy = None

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gradsift.advisor.layers import LayerSummary
+from gradsift.advisor.layers import LayerSummary, rate_still_rising
 from gradsift.policy import BranchDrop, Freeze
 from gradsift.policy.names import shortest
 from gradsift.records import Graph, Model, RunData
@@ -47,7 +47,7 @@ def _freeze_prefix(data: RunData, graph: Graph, layers: Sequence[LayerSummary]) 
         return Proposal(
             (), f"a step still moves its first layers by {ratio:.2%}, too much to freeze"
         )
-    if _rate_still_rising(data):
+    if rate_still_rising(data):
         return Proposal(
             (), "the learning rate was still rising, so profile for longer to judge freezing"
         )
@@ -75,11 +75,6 @@ def _first_half(model: Model, layers: Sequence[LayerSummary]) -> Sequence[LayerS
     ends = {branch.name for branch in model.branches or ()}
     whole = [position + 1 for position in range(length) if layers[position].layer in ends]
     return layers[: whole[-1] if whole else length]
-
-
-def _rate_still_rising(data: RunData) -> bool:
-    rates = [step.lr or 0.0 for step in data.steps]
-    return rates[-1] > max(rates[:-2])
 
 
 def _drop_branches(data: RunData, graph: Graph, layers: Sequence[LayerSummary]) -> Proposal:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gradsift.advisor.comparison import applied_policy
 from gradsift.advisor.findings import diagnose
+from gradsift.advisor.kernels import LayerKernels, summarize_kernels
 from gradsift.advisor.layers import LayerSummary, module_times, summarize
 from gradsift.advisor.recommendation import recommend
 from gradsift.policy import Policy
@@ -19,11 +21,23 @@ class StepTime:
     """Milliseconds of a typical step, without gradsift's own. None where nothing was timed."""
 
     step_ms: float
-    optimizer_ms: float
+    data_ms: float | None
     forward_ms: float | None
     backward_ms: float | None
-    #: The time that gradsift measured itself using, over the rest of the run's time.
+    #: The part of `backward_ms` that belongs to no module.
+    unplaced_ms: float | None
+    optimizer_ms: float | None
+    #: The time that gradsift measured itself and its writer using, over the rest of the run's.
     overhead: float
+
+    def parts(self) -> dict[str, float]:
+        named = {
+            "data": self.data_ms,
+            "forward": self.forward_ms,
+            "backward": self.backward_ms,
+            "optimizer": self.optimizer_ms,
+        }
+        return {name: ms for name, ms in named.items() if ms is not None}
 
 
 @dataclass(frozen=True)
@@ -31,22 +45,37 @@ class Report:
     run: RunInfo
     verdict: str
     time: StepTime | None
-    findings: tuple[Finding, ...]
-    layers: tuple[LayerSummary, ...]
     #: For a profile, the recommended policy; for an applied run, the one that it used.
     policy: Policy | None
+    #: The run's own notes, and what a reader of its values should know.
+    notes: tuple[str, ...]
+    findings: tuple[Finding, ...] = ()
+    layers: tuple[LayerSummary, ...] = ()
+    kernels: tuple[LayerKernels, ...] = ()
 
 
-def report(data: RunData, total_steps: int | None = None) -> Report:
+def report(data: RunData) -> Report:
+    time, notes = _step_time(data), (*data.info.notes, *_clipping(data))
     if data.info.kind == "apply":
         policy = applied_policy(data)
-        return Report(data.info, _applied_verdict(data, policy), _step_time(data), (), (), policy)
+        return Report(data.info, _applied_verdict(data, policy), time, policy, notes)
     layers = summarize(data)
-    advice = recommend(data, total_steps, layers)
-    findings = tuple(diagnose(data, layers))
+    advice = recommend(data, layers=layers)
     return Report(
-        data.info, advice.verdict, _step_time(data), findings, tuple(layers), advice.policy
+        run=data.info,
+        verdict=advice.verdict,
+        time=time,
+        policy=advice.policy,
+        notes=notes,
+        findings=tuple(diagnose(data)),
+        layers=tuple(layers),
+        kernels=tuple(summarize_kernels(data)),
     )
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return statistics.median(present) if present else None
 
 
 def _step_time(data: RunData) -> StepTime | None:
@@ -55,13 +84,25 @@ def _step_time(data: RunData) -> StepTime | None:
     ordinary = [step for step in data.steps if not step.traced] or data.steps
     times = module_times(data).values()
     overhead = sum(step.overhead_ms for step in data.steps)
+    rest = sum(step.wall_ms for step in data.steps) - overhead
     return StepTime(
         step_ms=statistics.median(step.wall_ms - step.overhead_ms for step in ordinary),
-        optimizer_ms=statistics.median(step.optimizer_ms for step in ordinary),
-        forward_ms=sum(forward for forward, _ in times) if times else None,
-        backward_ms=sum(backward for _, backward in times) if times else None,
-        overhead=overhead / (sum(step.wall_ms for step in data.steps) - overhead),
+        data_ms=_median(step.data_ms for step in ordinary),
+        forward_ms=sum(time.forward for time in times) if times else None,
+        backward_ms=_median(step.backward_ms for step in data.steps),
+        unplaced_ms=_median(step.unplaced_ms for step in data.steps),
+        optimizer_ms=_median(step.optimizer_ms for step in ordinary),
+        overhead=(overhead + data.info.writer_ms) / rest if rest > 0 else 0.0,
     )
+
+
+def _clipping(data: RunData) -> list[str]:
+    clipped = [step.clipped for step in data.steps if step.clipped is not None]
+    if not clipped:
+        return []
+    return [
+        f"Gradient values are after clipping, which changed {sum(clipped)} of {len(clipped)} steps."
+    ]
 
 
 def _applied_verdict(data: RunData, policy: Policy | None) -> str:

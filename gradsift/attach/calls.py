@@ -1,24 +1,23 @@
-"""Records the model's module calls during one step.
-
-The hooks are global and filter by identity. Hooks stored on the modules would break
-`torch.save(model)`, `deepcopy` and scripting.
-"""
+"""Records the model's module calls during one step."""
 
 from __future__ import annotations
 
 import bisect
-import os
+import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from gradsift.attach import internals
+from gradsift.attach.clock import Timeline
+from gradsift.attach.modules import ModuleListener
 from gradsift.attach.target import Target
+
+#: Timeline accounts are one of these and a module. A checkpoint recomputes during backward.
+FORWARD, RECOMPUTE = "forward", "recompute"
 
 
 @dataclass
@@ -26,6 +25,8 @@ class Call:
     module: int
     #: Autograd's sequence number when the call began.
     first: int
+    #: The timeline's account before the call.
+    interrupted: Hashable
     #: For each output, its node's sequence number, then its base's if it is a view.
     #: Numbers, because holding a node would keep its activations alive.
     outputs: tuple[tuple[int, ...], ...] = ()
@@ -34,76 +35,58 @@ class Call:
 class ModuleCalls:
     """An error in a hook is kept in `error`, and never reaches the user's forward pass."""
 
-    def __init__(self, target: Target, clock: Callable[[], float]) -> None:
+    def __init__(self, target: Target, timeline: Timeline | None = None) -> None:
         self.calls: list[Call] = []
-        #: Each module's own seconds, without those of the modules it calls.
-        self.forward_s: dict[int, float] = {}
-        #: The same for forward passes that a checkpoint runs again during the backward pass.
-        self.recompute_s: dict[int, float] = {}
-        self.recompute_total_s = 0.0
-        self.overhead_s = 0.0
-        self.first_call_at: float | None = None
         self.error: Exception | None = None
         self._target = target
-        self._clock = clock
-        self._pid = os.getpid()
+        self._timeline = timeline
         self._thread: int | None = None
         self._stack: list[Call] = []
-        self._since = 0.0
         self._boundaries: list[int] = []
         self._owners: list[int | None] = []
-        self._handles = [
-            register_module_forward_pre_hook(self._on_enter),
-            register_module_forward_hook(self._on_leave, always_call=True),
-        ]
+        self._listener = ModuleListener(
+            functools.partial(self._safely, self._enter),
+            functools.partial(self._safely, self._leave),
+        )
+        self._listener.start()
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._listener.stop()
 
     def owner(self, sequence: int) -> int | None:
         """The innermost module that was running when an autograd node was made."""
         position = bisect.bisect_right(self._boundaries, sequence)
         return self._owners[position - 1] if position else None
 
-    def _on_enter(self, module: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self._safely(self._enter, module, None)
-
-    def _on_leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self._safely(self._leave, module, output)
-
-    def _safely(self, action: Callable[[int, Any], None], module: nn.Module, output: Any) -> None:
-        if os.getpid() != self._pid or self._thread not in (None, threading.get_ident()):
+    def _safely(
+        self, action: Callable[[int, Any], None], module: nn.Module, output: Any = None
+    ) -> None:
+        if self._thread not in (None, threading.get_ident()):
             return
         try:
             if (number := self._target.module_number(module)) is not None:
                 action(number, output)
-            elif self._target.module_number(internals.compiled_original(module)) is not None:
-                # Left on, the hooks would be compiled in, and taking them off would recompile.
-                self._target.compiled = True
+            elif self._target.notice_compiled(module):
                 self.remove()
         except Exception as error:
             self.error = error
             self.remove()
 
     def _enter(self, module: int, _: None) -> None:
-        if not self._stack and not torch.is_grad_enabled():
-            return  # An evaluation pass.
-        now = self._book()
-        if self._thread is None:
-            self._thread, self.first_call_at = threading.get_ident(), now
-        call = Call(module, internals.next_sequence_number())
+        if not self._stack and not internals.in_training_pass():
+            return
+        self._thread = threading.get_ident()
+        call = Call(module, internals.next_sequence_number(), self._switch(Timeline.OWN))
         self._stack.append(call)
         self.calls.append(call)
-        self._hand_over(now)
+        self._hand_over((RECOMPUTE if internals.in_backward() else FORWARD, module))
 
     def _leave(self, module: int, output: Any) -> None:
         if not self._stack or self._stack[-1].module != module:
             return
-        now = self._book()
-        self._stack.pop().outputs = tuple(
+        self._switch(Timeline.OWN)
+        call = self._stack.pop()
+        call.outputs = tuple(
             tuple(
                 internals.sequence_number(part.grad_fn)
                 for part in (tensor, internals.view_base(tensor))
@@ -112,21 +95,12 @@ class ModuleCalls:
             for tensor in internals.tensors_in(output)
             if tensor.requires_grad
         )
-        self._hand_over(now)
+        self._hand_over(call.interrupted)
 
-    def _book(self) -> float:
-        now = self._clock()
-        if self._stack:
-            module, seconds = self._stack[-1].module, now - self._since
-            book = self.forward_s
-            if internals.in_backward():
-                book = self.recompute_s
-                self.recompute_total_s += seconds
-            book[module] = book.get(module, 0.0) + seconds
-        return now
-
-    def _hand_over(self, began: float) -> None:
+    def _hand_over(self, account: Hashable) -> None:
         self._boundaries.append(internals.next_sequence_number())
         self._owners.append(self._stack[-1].module if self._stack else None)
-        self._since = self._clock()
-        self.overhead_s += self._since - began
+        self._switch(account)
+
+    def _switch(self, account: Hashable) -> Hashable:
+        return None if self._timeline is None else self._timeline.switch(account)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.callback import callback_handler
 from torch._dynamo.eval_frame import OptimizedModule
 from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
@@ -15,6 +17,16 @@ from torch.utils import _pytree
 from torch.utils.hooks import RemovableHandle
 
 _STEP_WRAPPER = inspect.unwrap(Optimizer.profile_hook_step)(lambda: None).__code__
+# torch's own handles count up from zero.
+_HOOK_KEY = -0x67726164
+_DTYPES = {
+    "float": torch.float32,
+    "double": torch.float64,
+    "c10::Half": torch.float16,
+    "c10::BFloat16": torch.bfloat16,
+}
+#: `clip_grad_norm_` looks this up at each call, however it was itself imported.
+CLIP_BY_NORM = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
 
 
 def missing() -> list[str]:
@@ -50,6 +62,13 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_training_pass() -> bool:
+    """Whether gradients are on, or off only inside an autograd function such as a checkpoint."""
+    if torch.is_grad_enabled():
+        return True
+    return not torch.is_inference_mode_enabled() and not torch._C._is_fwd_grad_enabled()
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
@@ -62,9 +81,9 @@ def detached(value: Any) -> Any:
     return _pytree.tree_map_only(Tensor, Tensor.detach, value)
 
 
-def norms(tensors: list[Tensor], dtype: torch.dtype) -> list[float]:
+def norms(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
     """Many L2 norms in one call. The tensors share a device."""
-    return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype)).tolist()
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype))
 
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
@@ -77,6 +96,26 @@ def is_compiled(module: nn.Module) -> bool:
         isinstance(module, OptimizedModule | torch.jit.ScriptModule)
         or getattr(module, "_compiled_call_impl", None) is not None
     )
+
+
+def set_global_hooks(enter: Callable[..., None], leave: Callable[..., Any]) -> None:
+    """Under a fixed key: compiled code that has seen the hooks is guarded on their keys."""
+    nn.modules.module._global_forward_pre_hooks[_HOOK_KEY] = enter
+    nn.modules.module._global_forward_hooks[_HOOK_KEY] = leave
+    nn.modules.module._global_forward_hooks_always_called[_HOOK_KEY] = True
+
+
+def clear_global_hooks() -> None:
+    nn.modules.module._global_forward_pre_hooks.pop(_HOOK_KEY, None)
+    nn.modules.module._global_forward_hooks.pop(_HOOK_KEY, None)
+    nn.modules.module._global_forward_hooks_always_called.pop(_HOOK_KEY, None)
+
+
+def around_compilation(before: Callable[..., None], after: Callable[..., None]) -> None:
+    """Have these called around each compilation. `torch.compiler.reset` forgets them."""
+    if before not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(before)
+        callback_handler.register_end_callback(after)
 
 
 def takes_step_hooks(optimizer: object) -> bool:
@@ -114,6 +153,11 @@ class Event(NamedTuple):
     start_ns: int
     end_ns: int
     sequence: int
+    #: One entry for each argument. Only a tensor has a dtype, and only the others a scalar.
+    shapes: Sequence[Sequence[int]] = ()
+    strides: Sequence[Any] = ()
+    dtypes: Sequence[torch.dtype | None] = ()
+    scalars: Sequence[Any] = ()
 
 
 def profiler_events(profiler: Any) -> list[Event]:
@@ -128,6 +172,10 @@ def profiler_events(profiler: Any) -> list[Event]:
             event.start_ns(),
             event.end_ns(),
             event.sequence_nr(),
+            event.shapes(),
+            event.structured_input_strides(),
+            [_DTYPES.get(name) for name in event.dtypes()],
+            event.concrete_inputs(),
         )
         for event in profiler.kineto_results.events()
     ]
@@ -142,6 +190,14 @@ def other_profiler_in_use() -> bool:
             torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
             or profiler._is_profiler_enabled
             or "ProfilerStep" in profiler.KinetoStepTracker._step_dict
+            # One that is used a second time, or driven by hand, does not show even there.
+            or any(
+                type(other) is profiler.profile
+                and other.enabled
+                and other.entered
+                and other.kineto_results is None
+                for other in gc.get_referrers(profiler.profile)
+            )
         )
     except AttributeError:
         return True

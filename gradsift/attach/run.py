@@ -8,51 +8,25 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Any, Self, SupportsFloat, TypeVar
+from typing import Any, ClassVar, Self, SupportsFloat, TypeVar
 
 from torch import Tensor
 
-from gradsift.attach import backward
+from gradsift.attach import internals
+from gradsift.attach.clock import Clock, Stamp
+from gradsift.attach.draft import Draft
+from gradsift.attach.gap import GapWatch
+from gradsift.attach.modules import silence_compile_warning
+from gradsift.attach.outbox import Logged, Outbox
+from gradsift.attach.taps import BACKWARD
 from gradsift.attach.target import Target
 from gradsift.attach.updates import UpdateHooks
 from gradsift.errors import warn
-from gradsift.records import Kernel, Metric, Row, Skip, Status, Step, StepRecord
+from gradsift.records import Status, Step, StepRecord
 from gradsift.store import Writer
 
 _T = TypeVar("_T")
-
-
-@dataclass
-class Draft:
-    """A step that is still being recorded."""
-
-    step: int
-    started: float
-    wall_s: float = 0.0
-    overhead_s: float = 0.0
-    optimizer_s: float = 0.0
-    data_s: float | None = None
-    lr: float | None = None
-    traced: bool = False
-    #: The optimizers that have updated in it.
-    updated: set[int] = field(default_factory=set)
-    series: dict[str, Row] = field(default_factory=dict)
-    kernels: list[Kernel] = field(default_factory=list)
-    skips: list[Skip] = field(default_factory=list)
-
-    def record(self) -> StepRecord:
-        step = Step(
-            step=self.step,
-            wall_ms=1e3 * self.wall_s,
-            overhead_ms=1e3 * self.overhead_s,
-            optimizer_ms=1e3 * self.optimizer_s,
-            data_ms=None if self.data_s is None else 1e3 * self.data_s,
-            lr=self.lr,
-            traced=self.traced,
-        )
-        return StepRecord(step, self.series, self.kernels, self.skips)
 
 
 def _status_after(error: BaseException | None) -> Status:
@@ -64,27 +38,37 @@ def _status_after(error: BaseException | None) -> Status:
 class Run:
     """One use of `profile` or `apply`. It is attached from its creation until `close`."""
 
+    #: Whether it must know at once if a step overflowed, even if that means waiting for the device.
+    _needs_true_step: ClassVar[bool]
+
     def __init__(self, target: Target, writer: Writer, start_step: int) -> None:
         self._target = target
         self._writer = writer
         self._pid = os.getpid()
         self._ended = False
-        self._open = Draft(start_step, time.perf_counter())
+        self._clock = Clock(target.anchor)
+        self._gaps = GapWatch(target, self._clock)
+        self._outbox = Outbox()
+        self._open = Draft(start_step, self._clock.stamp())
         # The last step, while another optimizer may still add to it.
         self._held: Draft | None = None
-        self._backward_step: int | None = None
+        # The step of the latest backward pass.
+        self._latest = self._open
+        self._marks: dict[int, list[Stamp]] = {}
         self._logged: dict[str, int] = {}
         self._unloggable: set[str] = set()
         self._earlier_error = getattr(sys, "last_value", None)
+        silence_compile_warning()
         self._hooks = [
             UpdateHooks(
                 optimizer,
-                functools.partial(self._guarded, self._begin_update, number),
-                functools.partial(self._guarded, self._end_update, number),
+                before=functools.partial(self._guarded, self._begin_update, number),
+                mark=functools.partial(self._guarded, self._mark, number),
+                after=functools.partial(self._guarded, self._end_update, number),
             )
             for number, optimizer in enumerate(target.optimizers)
         ]
-        backward.listen(self._begin_backward)
+        BACKWARD.listen(self._begin_backward)
         atexit.register(self._at_exit)
 
     @property
@@ -101,22 +85,29 @@ class Run:
 
         A name that is logged several times in one step reads back as the mean.
         """
-        if os.getpid() != self._pid:
+        if os.getpid() != self._pid or self._clock.capturing:
             return
-        step = self._open.step if self._backward_step is None else self._backward_step
+        step = self._latest.step
         for name, value in metrics.items():
             # The loop logs a profile's last step after the hooks have come off.
             if self._ended and self._logged.get(name) != step - 1:
                 continue
             try:
-                number = float(value.item() if isinstance(value, Tensor) else value)
+                if isinstance(value, Tensor) and self._clock.lags and not self._ended:
+                    number: SupportsFloat = self._clock.fetch(value.reshape(()))
+                else:
+                    number = float(value.item() if isinstance(value, Tensor) else value)
             except Exception:
                 if name not in self._unloggable:
                     self._unloggable.add(name)
                     warn(f"run.log ignores {name!r}: pass one number, such as a tensor's .mean().")
                 continue
             self._logged[name] = step
-            self._writer.put(Metric(step, name, number))
+            self._outbox.add(Logged(self._latest, name, number), self._clock.stamp())
+        if self._ended:
+            self._send(wait=True)
+        else:
+            self._guarded(self._send)
 
     def close(self) -> None:
         """Remove every hook and store what is left. Closing again does nothing."""
@@ -147,8 +138,12 @@ class Run:
         """An optimizer has updated its weights. The first one's update ends the step."""
         raise NotImplementedError
 
-    def _on_stored(self, draft: Draft) -> None:
+    def _on_stored(self, step: Step) -> None:
         """A step is complete, and on its way to the store."""
+
+    def _wants(self, step: int) -> bool:
+        """Whether a step belongs to the run. It ends when the next one does not."""
+        return True
 
     def _on_error(self, error: Exception) -> None:
         """One of the methods above raised. Raising from here reaches the user's loop."""
@@ -159,21 +154,21 @@ class Run:
         raise NotImplementedError
 
     def _guarded(self, action: Callable[..., _T], *args: Any) -> _T | None:
-        if self._ended or os.getpid() != self._pid:
+        if self._ended or os.getpid() != self._pid or self._clock.capturing:
             return None
-        started, draft = time.perf_counter(), self._open
+        started = time.perf_counter()
         try:
             return action(*args)
         except Exception as error:
             self._on_error(error)
             return None
         finally:
-            if self._open is draft:  # A step that has just ended did its own accounts.
-                draft.overhead_s += time.perf_counter() - started
+            self._open.overhead_s += time.perf_counter() - max(started, self._open.started.host)
 
-    def _begin_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
-        self._backward_step = self._open.step
-        ending = self._guarded(self._on_backward, roots)
+    def _begin_backward(self, tensors: Any = (), *_: Any, **__: Any) -> Callable[[], None] | None:
+        self._latest = self._open
+        self._gaps.remove()
+        ending = self._guarded(self._on_backward, list(internals.tensors_in(tensors)))
         return None if ending is None else functools.partial(self._guarded, ending)
 
     def _draft_for(self, optimizer: int) -> Draft:
@@ -181,34 +176,66 @@ class Run:
         held = self._held
         return held if held is not None and optimizer not in held.updated else self._open
 
-    def _begin_update(self, optimizer: int) -> None:
+    def _begin_update(self, optimizer: int) -> bool:
+        # Under a gradient scaler, a fused optimizer is called even when it will change nothing.
+        overflow = getattr(self._target.optimizers[optimizer], "found_inf", None)
+        later = self._clock.lags and optimizer == 0 and not self._needs_true_step
+        if overflow is not None and not later and bool(overflow):
+            return False
         if optimizer == 0:
-            self._store_held()
-            lr = self._target.optimizers[0].param_groups[0].get("lr")
-            self._open.lr = None if lr is None else float(lr)
-        if not self._ended:
-            self._before_update(optimizer, self._draft_for(optimizer))
+            self._release_held()
+            if self._ended:
+                return False
+            if later and isinstance(overflow, Tensor):
+                self._open.overflow = self._clock.fetch(overflow)
+            self._note_rate(self._open)
+        self._before_update(optimizer, self._draft_for(optimizer))
+        self._marks[optimizer] = [self._clock.stamp()]
+        return True
 
-    def _end_update(self, optimizer: int, seconds: float) -> None:
-        started = time.perf_counter()
+    def _note_rate(self, draft: Draft) -> None:
+        rate = self._target.optimizers[0].param_groups[0].get("lr")
+        if rate is not None:
+            kept = self._clock.fetch(rate) if isinstance(rate, Tensor) else rate
+            draft.jobs.append(lambda done: done.columns.update(lr=float(kept)))
+
+    def _mark(self, optimizer: int) -> None:
+        self._marks[optimizer].append(self._clock.stamp())
+
+    def _end_update(self, optimizer: int) -> None:
+        self._mark(optimizer)
+        marks = self._marks.pop(optimizer)
         draft = self._draft_for(optimizer)
-        draft.optimizer_s += seconds
+        draft.updates += zip(marks[::2], marks[1::2], strict=False)
         self._after_update(optimizer, draft)
         draft.updated.add(optimizer)
         if optimizer == 0:
-            now = time.perf_counter()
-            draft.overhead_s += now - started
-            draft.wall_s = now - draft.started
-            self._backward_step = draft.step  # Also for gradients that came from `autograd.grad`.
-            self._held, self._open = draft, Draft(draft.step + 1, now)
+            draft.ended = self._clock.stamp()
+            draft.overhead_s += draft.ended.host - marks[-1].host
+            self._latest = draft  # Also for gradients that came from `autograd.grad`.
+            self._held, self._open = draft, Draft(draft.step + 1, draft.ended)
         if self._held is not None and len(self._held.updated) == len(self._hooks):
-            self._store_held()
+            self._release_held()
+        if not self._ended and (optimizer == 0 or self._latest is not self._open):
+            self._open.gap = self._gaps.open()
 
-    def _store_held(self) -> None:
+    def _release_held(self) -> None:
         draft, self._held = self._held, None
         if draft is not None:
-            self._writer.put(draft.record())
-            self._on_stored(draft)
+            self._outbox.add(draft, self._clock.stamp())
+        # At the run's last step it waits, so that the hooks come off on time.
+        self._send(wait=self._ended or not self._wants(self._open.step))
+        if not self._wants(self._open.step):
+            self._end("finished")
+
+    def _send(self, *, wait: bool = False) -> None:
+        later = [draft for draft in (self._held, self._open) if draft is not None]
+        for record in self._outbox.take(later, wait=wait):
+            if isinstance(record, StepRecord):
+                self._writer.put(record)
+                self._on_stored(record.step)
+            elif self._wants(record.step):
+                self._writer.put(record)
 
     def _at_exit(self) -> None:
         # The interpreter keeps the exception that ended the script.
@@ -227,9 +254,12 @@ class Run:
             return
         self._ended = True
         atexit.unregister(self._at_exit)
-        backward.stop_listening(self._begin_backward)
+        BACKWARD.stop(self._begin_backward)
+        self._gaps.remove()
         try:
             self._detach()
+            self._release_held()
+        except Exception as error:  # It must not replace the exception that the loop is raising.
+            warn(f"The last steps of run {self.id} are lost ({type(error).__name__}: {error}).")
         finally:
-            self._store_held()
             self._writer.close(status)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from gradsift.attach import internals
 from gradsift.attach.calls import ModuleCalls
+from gradsift.attach.clock import Timeline
 from gradsift.attach.graph import Op, walk
 from gradsift.attach.residuals import IN_PLACE, Residual, find_residuals, only_through
 from gradsift.attach.target import Target
@@ -41,8 +41,8 @@ class Pass:
 class Survey:
     """Watches from now until `remove`. Its owner calls `add_pass` before each backward pass."""
 
-    def __init__(self, target: Target, clock: Callable[[], float] = time.perf_counter) -> None:
-        self.calls = ModuleCalls(target, clock)
+    def __init__(self, target: Target, timeline: Timeline | None = None) -> None:
+        self.calls = ModuleCalls(target, timeline)
         self.passes: list[Pass] = []
         self._target = target
         self._layers = {

@@ -61,6 +61,8 @@ class Target:
         self.module_names: list[str] = []
         self.modules: list[nn.Module] = []
         self.parameters: list[Tensor] = []
+        #: For each parameter, the first module that owns it.
+        self.owners: list[int] = []
         self._module_numbers: dict[int, int] = {}
         self._parameter_numbers: dict[int, int] = {}
         self._parameter_names: list[list[str]] = []
@@ -75,6 +77,8 @@ class Target:
                     f"The optimizer ({type(held).__name__}) holds none of this model's parameters "
                     f"({self.name}). Pass the model that it trains, or a dict of named modules."
                 )
+        #: The parameter whose device sets the run's clock.
+        self.anchor = self.parameters[self.held_by(0)[0]]
 
     def module_number(self, module: nn.Module | None) -> int | None:
         return self._module_numbers.get(id(module))
@@ -88,12 +92,14 @@ class Target:
         numbers = (self.parameter_number(p) for group in groups for p in group["params"])
         return [number for number in numbers if number is not None]
 
-    @property
-    def device(self) -> torch.device:
-        return self.parameters[self.held_by(0)[0]].device
+    def notice_compiled(self, module: nn.Module) -> bool:
+        """Whether a module that is being called is a compiled wrapper of one of ours."""
+        found = self.module_number(internals.compiled_original(module)) is not None
+        self.compiled |= found
+        return found
 
     def device_name(self) -> str:
-        device = self.device
+        device = self.anchor.device
         return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
     def describe(self) -> Model:
@@ -105,6 +111,8 @@ class Target:
                 size=0 if nn.parameter.is_lazy(tensor) else tensor.numel(),
                 trainable=tensor.requires_grad and number in held,
                 aliases=tuple(names[1:]),
+                left_out=tensor.requires_grad and number not in held,
+                dtype=str(tensor.dtype).removeprefix("torch."),
             )
             for number, (tensor, names) in enumerate(
                 zip(self.parameters, self._parameter_names, strict=True)
@@ -140,5 +148,6 @@ class Target:
             if id(tensor) not in self._parameter_numbers:
                 self._parameter_numbers[id(tensor)] = len(self.parameters)
                 self.parameters.append(tensor)
+                self.owners.append(self._module_numbers[id(module)])
                 self._parameter_names.append([])
             self._parameter_names[self._parameter_numbers[id(tensor)]].append(_join(name, own_name))

@@ -1,80 +1,134 @@
-"""Norms and dot products that stay right for any layout, type and magnitude."""
+"""Norms and samples that stay right for any layout, type and magnitude.
+
+Each function starts its work on the device, and returns a function that gives the result. Call
+that only after a later stamp has been reached.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gradsift.attach import internals
+from gradsift.attach.clock import Clock
+from gradsift.records import Floats
 
+SAMPLE = 4096
 # A float32 sum on the CPU drifts as it grows, by 0.3% at 40M elements, so long ones go in pieces.
-_PIECE = 1 << 18
+_PIECE = 1 << 20
 _SHORT = 1 << 13
 # Below this, float32 squares may have underflowed.
 _TINY = 1e-15
 
-
-def real(tensor: Tensor) -> Tensor:
-    """A dense, real tensor with the same numbers. A complex number becomes two."""
-    tensor = tensor.detach()
-    if tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+#: Gives a flat array of float64 or complex128.
+Values = Callable[[], NDArray[Any]]
 
 
-def dot(first: Tensor, second: Tensor) -> float:
-    """In float64, without a float64 copy of either whole tensor."""
-    if first.dim() == 1 and first.dtype == second.dtype == torch.float64:
-        return torch.dot(first, second).item()
-    pieces = zip(first.reshape(-1).split(_PIECE), second.reshape(-1).split(_PIECE), strict=True)
-    return float(sum(torch.dot(widened(a), widened(b)) for a, b in pieces))
-
-
-def norms(tensors: Sequence[Tensor], *, exact: bool) -> list[float]:
-    """L2 norms. Unless `exact`, they are summed in float32 wherever that is safe."""
+def norms(tensors: Sequence[Tensor], clock: Clock, *, exact: bool) -> Callable[[], Floats]:
+    """L2 norms. Unless `exact`, they are summed in float32."""
     values = [_stored_values(tensor) for tensor in tensors]
-    found = [math.nan] * len(values)
+    found = np.empty(len(values))
     batches: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for index, value in enumerate(() if exact else values):
-        if value.is_cpu and value.numel() > _SHORT:
-            found[index] = _long_norm(value)
-        else:
-            batches.setdefault((value.device, value.dtype), []).append(index)
-    for (_, dtype), indices in batches.items():
-        wide = torch.promote_types(dtype, torch.float32)
-        with torch.no_grad():
-            batch = internals.norms([values[index] for index in indices], wide)
-        for index, norm in zip(indices, batch, strict=True):
-            found[index] = norm
-    return [
-        norm if _TINY < norm < math.inf else math.sqrt(dot(value.detach(), value.detach()))
-        for norm, value in zip(found, values, strict=True)
-    ]
+    fetched: list[tuple[list[int], Tensor]] = []
+    with torch.no_grad():
+        for index, value in enumerate(values):
+            if value.is_cpu and (exact or value.numel() > _SHORT):
+                found[index] = _long_norm(value, torch.float64 if exact else torch.float32)
+            else:
+                batches.setdefault((value.device, value.dtype), []).append(index)
+        for (device, dtype), indices in batches.items():
+            # Apple's GPUs have no float64.
+            least = torch.float64 if exact and device.type != "mps" else torch.float32
+            batch = internals.norms([values[i] for i in indices], torch.promote_types(dtype, least))
+            if device.type == "cpu":
+                found[indices] = batch.numpy()
+            else:
+                fetched.append((indices, clock.fetch(batch, fresh=True)))
+        # Only the CPU can be asked again: a device would have to be waited for.
+        for index in np.flatnonzero(~((found > _TINY) & (found < math.inf))).tolist():
+            if values[index].is_cpu and not exact:
+                found[index] = _long_norm(values[index], torch.float64)
+
+    def result() -> Floats:
+        for indices, batch in fetched:
+            found[indices] = batch.numpy()
+        return found
+
+    return result
 
 
 def _stored_values(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided:
         # A sparse gradient lists a row once for each time it was looked up.
         tensor = tensor.detach().to_sparse_coo().coalesce().values()
-    return real(tensor) if tensor.is_complex() else tensor
+    return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _long_norm(tensor: Tensor) -> float:
-    tensor = tensor.detach()
+def _long_norm(tensor: Tensor, least: torch.dtype) -> float:
     if not tensor.is_contiguous():  # In memory order, channels-last needs no copy.
         strides = tensor.stride()
         tensor = tensor.permute(sorted(range(tensor.dim()), key=lambda dim: -strides[dim]))
     flat = tensor.reshape(-1)
+    widen = flat.element_size() < least.itemsize
+    # A piece that has to be copied is kept small.
+    size = _SHORT * 2 if widen else _PIECE
     total = 0.0
-    for piece in flat.split(_PIECE) if len(flat) > _PIECE else (flat,):
-        wide = piece if piece.element_size() >= 4 else piece.float()
+    for piece in flat.split(size) if flat.numel() > size else (flat,):
+        wide = piece.to(least) if widen else piece
         total += torch.dot(wide, wide).item()
     return math.sqrt(total)
 
 
-def widened(tensor: Tensor) -> Tensor:
-    # Apple's GPUs have no float64.
-    return (tensor.cpu() if tensor.is_mps else tensor).double()
+def later(fetched: Tensor) -> Values:
+    wide = torch.complex128 if fetched.is_complex() else torch.float64
+    return lambda: fetched.to(wide).resolve_conj().numpy().reshape(-1)
+
+
+class Sampler:
+    """Copies the same elements of a tensor each time: all of them if `exact`, or if it is small."""
+
+    def __init__(self, clock: Clock, *, exact: bool = False) -> None:
+        self._clock = clock
+        self._exact = exact
+        self._places: dict[tuple[int, int, torch.device], Tensor] = {}
+
+    def take(self, tensor: Tensor) -> Values:
+        tensor = tensor.detach()
+        whole = self._exact or tensor.numel() <= SAMPLE
+        if tensor.layout != torch.strided and (whole or not tensor.is_sparse):
+            tensor = tensor.to_dense()
+        if whole:
+            return later(self._clock.fetch(tensor))
+        places = self.places(tensor.numel(), SAMPLE, tensor.device)
+        sample = _take_sparse(tensor, places) if tensor.is_sparse else tensor.take(places)
+        return later(self._clock.fetch(sample, fresh=True))
+
+    def places(self, size: int, count: int, device: torch.device) -> Tensor:
+        """One random place in each of `count` equal stretches: a stride would follow the rows."""
+        count = size if self._exact else min(size, count)
+        if (size, count, device) not in self._places:
+            bounds = np.arange(count + 1, dtype=np.int64) * size // count
+            places = np.random.default_rng(size).integers(bounds[:-1], bounds[1:])
+            self._places[size, count, device] = torch.from_numpy(places).to(device)
+        return self._places[size, count, device]
+
+
+def _take_sparse(gradient: Tensor, places: Tensor) -> Tensor:
+    """The sample of a sparse gradient, whose dense form may not fit in memory."""
+    gradient = gradient.coalesce()
+    values = gradient.values()
+    if not values.numel():
+        return values.new_zeros(len(places))
+    values = values.reshape(len(values), -1)
+    rows = torch.zeros_like(gradient.indices()[0])
+    for size, index in zip(gradient.shape, gradient.indices(), strict=False):
+        rows = rows * size + index
+    wanted, columns = places // values.shape[1], places % values.shape[1]
+    found = torch.searchsorted(rows, wanted).clamp_(max=len(rows) - 1)
+    return values[found, columns].masked_fill_(rows[found] != wanted, 0)

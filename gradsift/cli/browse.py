@@ -13,14 +13,11 @@ from gradsift import advisor, tables
 from gradsift.cli import printing
 from gradsift.cli.options import Db, Force, Json, Run
 from gradsift.cli.printing import number
+from gradsift.cli.report import print_report
 from gradsift.errors import GradsiftError, say
 from gradsift.files import write_text
-from gradsift.records import label, some_of
 from gradsift.store import delete_run, list_runs, locate, read_run
 from gradsift.store.database import FIRST_RUN
-
-_LAYERS_SHOWN = 10
-_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
 
 
 class Format(enum.StrEnum):
@@ -58,47 +55,7 @@ def report(db: Db = None, run: Run = None, json: Json = False) -> None:
     if json:
         printing.as_json(found)
         return
-    info = found.run
-    printing.line(
-        f"Run {info.id} ({info.name}): {info.model} on {info.device}, "
-        f"{info.steps} steps, {info.status}"
-    )
-    printing.line(f"\n{found.verdict}\n", "bold")
-    if time := found.time:
-        parts = {
-            "forward": time.forward_ms,
-            "backward": time.backward_ms,
-            "optimizer": time.optimizer_ms,
-        }
-        shown = ", ".join(f"{name} {ms:.1f} ms" for name, ms in parts.items() if ms is not None)
-        printing.line(f"A step takes {time.step_ms:.1f} ms: {shown}.")
-        printing.line(f"gradsift itself added {time.overhead:.1%}.")
-    for finding in found.findings:
-        heading = f"\n{finding.severity}: {finding.kind} in {some_of(finding.layers)}"
-        printing.line(heading, _STYLES[finding.severity])
-        printing.line(f"{finding.evidence} {finding.advice}")
-    for note in info.notes:
-        printing.line(f"\nnote: {note}")
-    costliest = sorted(found.layers, key=lambda s: (-(s.backward_ms or 0), -(s.grad_norm or 0)))
-    if costliest:
-        printing.line()
-        printing.table(
-            ["layer", "backward ms", "norm", "cosine", "update ratio", "progress", "redundancy"],
-            [
-                (
-                    label(s.layer),
-                    number(s.backward_ms, ".2f"),
-                    number(s.grad_norm, ".1e"),
-                    number(s.cosine, ".2f"),
-                    number(s.update_ratio, ".1e"),
-                    number(s.progress, ".1%"),
-                    number(s.redundancy, ".0%"),
-                )
-                for s in costliest[:_LAYERS_SHOWN]
-            ],
-        )
-    if len(costliest) > _LAYERS_SHOWN:
-        printing.line(f"The {_LAYERS_SHOWN} costliest of {len(costliest)} layers; --json has all.")
+    print_report(found)
 
 
 def compare(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from gradsift import advisor
 from gradsift.dashboard import figures, layout, panels
 from gradsift.errors import GradsiftError
 from gradsift.policy.schema import to_text
-from gradsift.records import RunData, RunInfo, label
+from gradsift.records import RunData, RunInfo
 from gradsift.store import list_runs, read_run
 
 _HIDDEN = {"display": "none"}
@@ -114,7 +113,7 @@ def create_dash(db: Path) -> Dash:
             "no_download": report.policy is None,
             "times": figures.layer_times(data),
             "metrics": figures.metrics(data),
-            "layers": [dataclasses.asdict(s) | {"layer": label(s.layer)} for s in report.layers],
+            "layers": panels.layer_rows(report),
             "profile_only": [{} if is_profile else _HIDDEN] * len(layout.PROFILE_ONLY),
         }
 

@@ -20,8 +20,14 @@ _MOST_BARS = 20
 _MOST_POINTS = 2000
 _MOST_METRICS = 6
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_BLUE, _ORANGE, _RED = "#0072B2", "#E69F00", "#D55E00"
-_LINES = (_BLUE, _ORANGE, "#009E73", "#CC79A7", "#56B4E9", _RED)
+_BLUE, _SKY, _ORANGE, _GREEN, _RED = "#0072B2", "#56B4E9", "#E69F00", "#009E73", "#D55E00"
+_LINES = (_BLUE, _ORANGE, _GREEN, "#CC79A7", _SKY, _RED)
+_PARTS = {
+    "input_grad": "input grad.",
+    "weight_grad": "weight grad.",
+    "forward": "forward",
+    "optimizer": "optimizer",
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,11 @@ STATISTICS = {
     ),
     "density": Statistic(
         "Density", "The share of the gradient's elements that are not zero.", (0, 1)
+    ),
+    "snr": Statistic("Signal to noise", "Under 1, a batch's gradient is mostly noise."),
+    "fisher": Statistic("Fisher information", "The average squared gradient of an element."),
+    "repeated": Statistic(
+        "Repeated elements", "The share of elements within 1% of their last gradient.", (0, 1)
     ),
     "grad_norm_ema": Statistic(
         "Norm's average", "The gradient norm, smoothed over about 100 steps."
@@ -183,23 +194,34 @@ def skip_map(data: RunData) -> go.Figure:
 
 
 def layer_times(data: RunData) -> go.Figure:
-    times = sorted(module_times(data).items(), key=lambda item: -sum(item[1]))[:_MOST_BARS]
+    times = sorted(module_times(data).items(), key=lambda item: -item[1].forward - item[1].backward)
     if not times:
         return _empty("No layer has been timed in this run.")
+    times = times[:_MOST_BARS]
+    names = [_text(layer) for layer, _ in times]
+    parts = [
+        (title, names, [getattr(time, part) for _, time in times], colour)
+        for (part, title), colour in zip(
+            _PARTS.items(), (_BLUE, _SKY, _ORANGE, _GREEN), strict=True
+        )
+    ]
+    unplaced = np.median([step.unplaced_ms for step in data.steps if step.unplaced_ms is not None])
+    parts.append(("backward in no module", [label(None)], [unplaced], "#999"))
     bars = [
         go.Bar(
-            name=name,
-            y=[_text(layer) for layer, _ in times],
-            x=[pair[part] for _, pair in times],
+            name=title,
+            y=layers,
+            x=ms,
             orientation="h",
             marker_color=colour,
-            hovertemplate=f"%{{y}}<br>{name}: %{{x:.3g}} ms<extra></extra>",
+            showlegend=layers is names,
+            hovertemplate=f"%{{y}}<br>{title}: %{{x:.3g}} ms<extra></extra>",
         )
-        for name, part, colour in (("backward", 1, _BLUE), ("forward", 0, _ORANGE))
+        for title, layers, ms, colour in parts
     ]
     return _figure(
         bars,
-        height=max(200, 90 + 17 * len(times)),
+        height=max(200, 110 + 17 * len(times)),
         barmode="stack",
         xaxis_title="ms in a step",
         yaxis=_layer_axis(len(times)),

@@ -11,7 +11,7 @@ from dash import dcc, html
 from gradsift.dashboard.figures import STATISTICS
 
 #: The parts that an applied run has no data for.
-PROFILE_ONLY = ("statistic", "times-card", "layers-card")
+PROFILE_ONLY = ("statistic-control", "times-card", "layers-card")
 _POLL_MS = 2000
 # Plotly would otherwise offer a button that uploads the chart.
 _GRAPH_CONFIG: Any = {"displaylogo": False, "showSendToCloud": False}
@@ -54,8 +54,8 @@ def _layer_grid() -> dag.AgGrid:
             "cellDataType": "text",
         },
         _number("elements", "Elements", ",", "The size of its parameters"),
-        _number("forward_ms", "Forward ms", ".2f", "Its own time in a step"),
         _number("backward_ms", "Backward ms", ".2f", "Its own time in a step"),
+        {"field": "bound", "headerName": "Bound by", "headerTooltip": "What limits its kernels"},
         _number("grad_norm", "Norm", ".1e", "Of its gradient"),
         _number("cosine", "Cosine", ".2f", "With the step before"),
         _number("update_ratio", "Update ratio", ".1e", "A step's change over the weights' norm"),
@@ -86,8 +86,21 @@ def _header() -> dmc.Group:
 
 def _heat_card() -> dmc.Paper:
     choices = [{"value": name, "label": statistic.title} for name, statistic in STATISTICS.items()]
-    control = dmc.SegmentedControl(id="statistic", data=choices, value="grad_norm", size="xs")
-    return _card("Layers by steps", _graph("heat-map"), _hint(id="heat-hint"), control=control)
+    control = dmc.Select(
+        id="statistic",
+        data=choices,
+        value="grad_norm",
+        size="xs",
+        allowDeselect=False,
+        maxDropdownHeight=400,
+        **{"aria-label": "Statistic"},
+    )
+    return _card(
+        "Layers by steps",
+        _graph("heat-map"),
+        _hint(id="heat-hint"),
+        control=html.Div(control, id="statistic-control"),
+    )
 
 
 def _policy_card() -> dmc.Paper:
@@ -105,7 +118,11 @@ def _run_page() -> dmc.Stack:
     times = _card(
         "Time per layer",
         _graph("times"),
-        _hint("The costliest modules, each without the time of the modules inside it."),
+        _hint(
+            "The costliest modules, each without the time of the modules inside it. "
+            "Freezing a layer saves its weight gradient; its input gradient goes "
+            "only if all before it is frozen too."
+        ),
         id="times-card",
     )
     layers = _card(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import dash_mantine_components as dmc
 
 from gradsift.advisor import Report
-from gradsift.records import Finding, RunInfo, some_of
+from gradsift.records import Finding, RunInfo, label, some_of
 
 _SEVERITY_COLOURS = {"error": "red", "warning": "orange", "info": "gray"}
 _STATUS_COLOURS = {"running": "teal", "finished": "gray"}
@@ -47,13 +48,21 @@ def summary(report: Report) -> dmc.Paper:
                 dmc.Text(report.verdict, id="verdict", size="xl", fw=600, lh=1.35),
                 dmc.Group([_tile(*pair) for pair in _figures(report).items()], gap=48),
                 *map(_finding, report.findings),
-                *(_remark("note", "gray", [note]) for note in info.notes),
+                *(_remark("note", "gray", [note]) for note in report.notes),
             ],
             gap="sm",
         ),
         withBorder=True,
         p="md",
     )
+
+
+def layer_rows(report: Report) -> list[dict[str, Any]]:
+    bounds = {kernels.layer: kernels.bound for kernels in report.kernels}
+    return [
+        dataclasses.asdict(s) | {"layer": label(s.layer), "bound": bounds.get(s.layer) or "–"}
+        for s in report.layers
+    ]
 
 
 def policy_hint(report: Report) -> str:
@@ -71,13 +80,8 @@ def _figures(report: Report) -> dict[str, str]:
     if report.policy is not None and report.policy.predicted is not None:
         figures["Predicted saving"] = f"{report.policy.predicted.time_saved:.0%}"
     if time is not None:
-        parts = {
-            "A step": time.step_ms,
-            "Forward": time.forward_ms,
-            "Backward": time.backward_ms,
-            "Optimizer": time.optimizer_ms,
-        }
-        figures |= {name: f"{ms:.1f} ms" for name, ms in parts.items() if ms is not None}
+        parts = {"a step": time.step_ms} | time.parts()
+        figures |= {name.capitalize(): f"{ms:.1f} ms" for name, ms in parts.items()}
         figures["gradsift's own cost"] = f"{time.overhead:.1%}"
     return figures
 
@@ -89,8 +93,9 @@ def _tile(name: str, value: str) -> dmc.Stack:
 
 
 def _finding(finding: Finding) -> dmc.Group:
+    where = f"{some_of(finding.layers) or 'The loop'}, from step {finding.first_step}. "
     parts = [
-        dmc.Text(f"{some_of(finding.layers)}. ", span=True, fw=600, inherit=True),
+        dmc.Text(where, span=True, fw=600, inherit=True),
         f"{finding.evidence} {finding.advice}",
     ]
     return _remark(finding.kind.replace("_", " "), _SEVERITY_COLOURS[finding.severity], parts)

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.utils.hooks import RemovableHandle
 
+from gradsift.attach.modules import ModuleListener
 from gradsift.attach.target import Target
 
 
@@ -23,32 +20,24 @@ class Freezer:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._pid = os.getpid()
         self._wanted: Collection[int] = ()
         self._cleared: list[Tensor] = []
-        self._hook: RemovableHandle | None = None
+        self._listener = ModuleListener(enter=self._on_forward)
 
     def arm(self, parameters: Collection[int]) -> None:
         """Restore the flags, and clear these ones at the next training forward pass."""
-        self._unhook()
+        self._listener.stop()
         for parameter in self._cleared:
             parameter.requires_grad_(True)
         self._cleared, self._wanted = [], parameters
         if parameters:
-            self._hook = register_module_forward_pre_hook(self._on_forward)
+            self._listener.start()
 
-    def _on_forward(self, module: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-            return
-        if self._target.module_number(module) is not None and os.getpid() == self._pid:
-            self._unhook()
+    def _on_forward(self, module: nn.Module) -> None:
+        if torch.is_grad_enabled() and self._target.module_number(module) is not None:
+            self._listener.stop()
             for number in self._wanted:
                 parameter = self._target.parameters[number]
                 if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
                     self._cleared.append(parameter)
                     parameter.requires_grad_(False)
-
-    def _unhook(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-            self._hook = None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar
 
@@ -11,9 +10,11 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradsift.attach import backward, internals
-from gradsift.attach.run import Draft, Run
+from gradsift.attach import internals
+from gradsift.attach.draft import Draft
+from gradsift.attach.run import Run
 from gradsift.attach.survey import Survey
+from gradsift.attach.taps import BACKWARD
 from gradsift.attach.target import Modules, Optimizers, Target
 from gradsift.errors import GradsiftError, PolicyError, warn, whole_number
 from gradsift.perforate import limits, state
@@ -80,6 +81,7 @@ def _has_stepped(optimizer: Optimizer) -> bool:
 
 
 class AppliedRun(Run):
+    _needs_true_step = True
     _attached: ClassVar[list[AppliedRun]] = []
 
     def __init__(
@@ -121,20 +123,22 @@ class AppliedRun(Run):
         if structure is not None and self._policy.rules:
             self._adopt(structure)
         self._resumed = True
-        self._open = Draft(step, time.perf_counter())
+        self._open.step, self._open.started = step, self._clock.stamp()
         self._plan(step)
         self._in_force = self._planned
 
     def _pause(self) -> None:
         """Between two steps: stand aside while another run trains in this process."""
-        backward.stop_listening(self._begin_backward)
+        BACKWARD.stop(self._begin_backward)
+        self._gaps.remove()
         self._freezer.arm(())
         self._dropper.arm(())
 
     def _resume(self) -> None:
         self._plan(self._open.step)
-        backward.listen(self._begin_backward)
-        self._open.started = time.perf_counter()
+        BACKWARD.listen(self._begin_backward)
+        self._open.started = self._clock.stamp()
+        self._open.gap = self._gaps.open()
 
     @classmethod
     def _refuse_second(cls, target: Target) -> None:
@@ -202,7 +206,7 @@ class AppliedRun(Run):
             raise survey.calls.error
         limits.refuse([limits.HIDDEN] if self._target.compiled or not survey.passes else [])
         self._adopt(Structure(survey.model(), frozenset(survey.feeding_checkpoints())))
-        self._open.traced = True
+        self._open.columns["traced"] = True
 
     def _adopt(self, structure: Structure) -> None:
         self._schedule = Schedule(self._policy, structure.model, self._total_steps)

@@ -9,20 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradsift.attach.graph import Op
-from gradsift.profiler.timing import TimedPass, TimedStep
+from gradsift.profiler.timing import TimedPass
 from gradsift.records import Floats, Graph, Node
 
 # The latest steps say most about the rest of the run, and a bound keeps memory flat.
 _WINDOW = 15
-# The arguments whose gradients each cost one product as large as the forward one.
-_PRODUCTS = {
-    "AddmmBackward0": (1, 2),
-    "BaddbmmBackward0": (1, 2),
-    "MmBackward0": (0, 1),
-    "BmmBackward0": (0, 1),
-    "ConvolutionBackward0": (0, 1),
-}
 
 
 @dataclass(frozen=True)
@@ -35,29 +26,27 @@ class _Sample:
     effects: dict[int, float]
 
 
-def _shares(op: Op) -> tuple[float, ...]:
-    live = [slot for slot, below in enumerate(op.slots) if below is not None]
-    costly = [slot for slot in live if slot in _PRODUCTS.get(op.name, ())]
-    return tuple((slot in costly) / len(costly) for slot in live) if len(costly) > 1 else ()
-
-
 class TypicalStep:
     def __init__(self, module_names: Sequence[str]) -> None:
         self._names = module_names
         self._samples: deque[_Sample] = deque(maxlen=_WINDOW)
         self._shapes: dict[int, list[TimedPass]] = {}
 
-    def add(self, timed: TimedStep, step_ms: float, optimizer_ms: float) -> None:
-        shape = hash(tuple((op.name, op.slots) for one in timed.passes for op in one.seen.ops))
-        ms = 1e3 * np.concatenate([one.seconds for one in timed.passes])
-        self._samples.append(_Sample(shape, ms, step_ms, optimizer_ms, timed.effects.found))
-        self._shapes[shape] = timed.passes
+    def add(
+        self,
+        passes: list[TimedPass],
+        effects: dict[int, float],
+        step_ms: float,
+        optimizer_ms: float,
+    ) -> None:
+        shape = hash(tuple((op.name, op.slots) for one in passes for op in one.seen.ops))
+        ms = 1e3 * np.concatenate([one.seconds for one in passes])
+        self._samples.append(_Sample(shape, ms, step_ms, optimizer_ms, effects))
+        self._shapes[shape] = passes
         self._shapes = {sample.shape: self._shapes[sample.shape] for sample in self._samples}
 
-    def graph(self) -> Graph | None:
+    def graph(self) -> Graph:
         """The commonest graph among the latest timed steps."""
-        if not self._samples:
-            return None
         [(shape, _)] = Counter(sample.shape for sample in reversed(self._samples)).most_common(1)
         samples = [sample for sample in self._samples if sample.shape == shape]
         step_ms = statistics.median(sample.step_ms for sample in samples)
@@ -72,7 +61,7 @@ class TypicalStep:
                 Node(
                     ms=round(float(ms[first + index]), 5),
                     inputs=tuple(first + below for below in op.inputs),
-                    shares=_shares(op),
+                    shares=timed.shares[index],
                     parameter=op.parameter,
                     branch=cuts.get(index),
                 )

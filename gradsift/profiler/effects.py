@@ -7,65 +7,67 @@ sum. That is the relative error which dropping the branch would hand to every ea
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
-from gradsift.attach import tensors
+from gradsift.attach.clock import Timeline
 from gradsift.attach.residuals import Residual
 from gradsift.attach.survey import Pass
+from gradsift.attach.tensors import Sampler, Values
 
 
 @dataclass
 class _Fork:
     residual: Residual
-    branch: list[Tensor] = field(default_factory=list)
-    skip: list[Tensor] = field(default_factory=list)
+    shapes: set[tuple[int, ...]] = field(default_factory=set)
+    branch: list[Values] = field(default_factory=list)
+    skip: list[Values] = field(default_factory=list)
 
 
 class BranchEffects:
-    """Reads the user's own backward pass. An error in a hook is kept in `error`."""
+    """Samples the user's own backward pass. An error in a hook is kept in `error`."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
-        #: By the module that ends the branch.
-        self.found: dict[int, float] = {}
-        self.overhead_s = 0.0
+    def __init__(self, sampler: Sampler, timeline: Timeline) -> None:
         self.error: Exception | None = None
-        self._clock = clock
+        self._sampler = sampler
+        self._timeline = timeline
+        self._forks: list[_Fork] = []
 
     def watch(self, seen: Pass) -> None:
+        watched = {fork.residual.module for fork in self._forks}  # One micro-batch is enough.
         for residual in seen.residuals:
-            if residual.module in self.found:
-                continue  # One micro-batch is enough.
-            fork = _Fork(residual)
-            sides = (fork.branch, residual.branch_edges), (fork.skip, residual.skip_edges)
-            for side, edges in sides:
-                for op, slot in edges:
-                    hook = functools.partial(self._arrive, fork, side, slot)
-                    seen.handles.append(seen.nodes[op].register_hook(hook))
+            if residual.module not in watched:
+                fork = _Fork(residual)
+                self._forks.append(fork)
+                sides = (fork.branch, residual.branch_edges), (fork.skip, residual.skip_edges)
+                for side, edges in sides:
+                    for op, slot in edges:
+                        hook = functools.partial(self._arrive, fork, side, slot)
+                        seen.handles.append(seen.nodes[op].register_hook(hook))
 
-    def _arrive(self, fork: _Fork, side: list[Tensor], slot: int, sent: Any, received: Any) -> None:
-        started = self._clock()
+    def found(self) -> dict[int, float]:
+        """By the module that ends the branch; if it ends several, the largest."""
+        effects: dict[int, float] = {}
+        for fork in self._forks:
+            if fork.branch and fork.skip and len(fork.shapes) == 1:
+                with np.errstate(all="ignore"):
+                    branch = sum(part() for part in fork.branch)
+                    whole = branch + sum(part() for part in fork.skip)
+                    effect = float(np.linalg.norm(branch) / np.linalg.norm(whole))
+                if math.isfinite(effect):
+                    module = fork.residual.module
+                    effects[module] = max(effect, effects.get(module, 0.0))
+        return effects
+
+    def _arrive(self, fork: _Fork, side: list[Values], slot: int, sent: Any, received: Any) -> None:
         try:
             if sent[slot] is not None:
-                # A copy: autograd goes on to add into this tensor.
-                side.append(tensors.real(sent[slot]).clone())
-                self._settle(fork)
+                running = self._timeline.switch(Timeline.OWN)
+                fork.shapes.add(tuple(sent[slot].shape))
+                side.append(self._sampler.take(sent[slot]))
+                self._timeline.switch(running)
         except Exception as error:
             self.error = error
-        self.overhead_s += self._clock() - started
-
-    def _settle(self, fork: _Fork) -> None:
-        residual, parts = fork.residual, fork.branch + fork.skip
-        if len(parts) < len(residual.branch_edges) + len(residual.skip_edges):
-            return
-        if len({part.shape for part in parts}) == 1:
-            branch = functools.reduce(Tensor.add_, fork.branch)
-            whole = functools.reduce(Tensor.add_, [*fork.skip, branch])
-            own, both = tensors.norms([branch, whole], exact=False)
-            if 0 < both < float("inf") and own < float("inf"):
-                self.found[residual.module] = max(own / both, self.found.get(residual.module, 0))
-        fork.branch.clear()
-        fork.skip.clear()

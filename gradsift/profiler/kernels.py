@@ -6,9 +6,9 @@ The profiler is on only inside `backward()`, where the user's loop cannot start 
 from __future__ import annotations
 
 import os
-import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,20 +16,26 @@ from torch import Tensor
 
 from gradsift.attach import internals
 from gradsift.attach.calls import ModuleCalls
+from gradsift.attach.clock import Clock
 from gradsift.attach.internals import Event
 from gradsift.attach.target import Target
+from gradsift.profiler import products
+from gradsift.profiler.work import work
 from gradsift.records import Kernel
 
-_NODE_PREFIX = "autograd::engine::evaluate_function"
+_NODE_PREFIX = "autograd::engine::evaluate_function: "
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
 
 
 @dataclass
 class _Operator:
     event: Event
-    #: The sequence number of the autograd node that it ran under, or -1.
-    node: int
-    own_ns: int
+    #: The autograd node that it ran under.
+    node: Event | None
+    #: Its FLOPs and bytes. An operator for which they are known includes those that it calls.
+    work: tuple[float, float] | None
+    #: Nanoseconds by kernel. On the CPU the operator is its own kernel.
+    kernels: list[tuple[str, int]] = field(default_factory=list)
 
 
 def _start_profiler(on_cuda: bool) -> Any:
@@ -39,55 +45,64 @@ def _start_profiler(on_cuda: bool) -> Any:
     try:
         # Unlike `torch.profiler.profile`, this leaves the user's step counter alone.
         return torch.autograd.profiler.profile(
-            use_kineto=True, use_device="cuda" if on_cuda else None
+            use_kineto=True, record_shapes=True, use_device="cuda" if on_cuda else None
         ).__enter__()
     finally:
         if quieted:
             del os.environ[_LOG_LEVEL]
 
 
-def _nest(events: Sequence[Event]) -> list[_Operator]:
-    """The host's events, each with its own time and its node."""
-    operators = []
-    stack: list[_Operator] = []
-    for event in sorted(events, key=lambda e: (e.thread, e.start_ns, -e.end_ns)):
+def operators(events: Sequence[Event], on_cuda: bool) -> list[_Operator]:
+    """The operators in order, each with its node and its kernels."""
+    found: list[_Operator] = []
+    by_id: dict[int, _Operator] = {}
+    own_ns: dict[int, int] = defaultdict(int)
+    stack: list[tuple[Event, _Operator]] = []
+    on_host = (event for event in events if event.on_host and not event.launched_by)
+    for event in sorted(on_host, key=lambda e: (e.thread, e.start_ns, -e.end_ns)):
         while stack and (
-            stack[-1].event.thread != event.thread or stack[-1].event.end_ns <= event.start_ns
+            stack[-1][0].thread != event.thread or stack[-1][0].end_ns <= event.start_ns
         ):
             stack.pop()
-        operator = _Operator(event, stack[-1].node if stack else -1, event.end_ns - event.start_ns)
-        if event.name.startswith(_NODE_PREFIX):
-            operator.node = event.sequence
-        if stack:
-            stack[-1].own_ns -= operator.own_ns
-        stack.append(operator)
-        operators.append(operator)
-    return operators
+        above = stack[-1][1] if stack else None
+        if above is not None and above.work is not None:
+            operator = above
+        else:
+            node = event if event.name.startswith(_NODE_PREFIX) else above.node if above else None
+            found.append(operator := _Operator(event, node, work(event)))
+            own_ns[id(operator)] += event.end_ns - event.start_ns
+            own_ns[id(above)] -= event.end_ns - event.start_ns
+        by_id[event.id] = operator
+        stack.append((event, operator))
 
-
-def _work(events: Sequence[Event], on_cuda: bool) -> Iterator[tuple[int, str, int]]:
-    """The node, name and nanoseconds of each device kernel, or on the CPU of each operator."""
-    operators = _nest([event for event in events if event.on_host and not event.launched_by])
     if on_cuda:
-        nodes = {operator.event.id: operator.node for operator in operators}
         for event in events:
-            if not event.on_host:
-                yield nodes.get(event.launched_by, -1), event.name, event.end_ns - event.start_ns
+            if not event.on_host and event.launched_by in by_id:
+                by_id[event.launched_by].kernels.append((event.name, event.end_ns - event.start_ns))
     else:
-        for operator in operators:
+        for operator in found:
             if "::" in operator.event.name and "autograd::" not in operator.event.name:
-                yield operator.node, operator.event.name, max(0, operator.own_ns)
+                operator.kernels.append((operator.event.name, max(0, own_ns[id(operator)])))
+    return [operator for operator in found if operator.kernels]
+
+
+def _rows(operator: _Operator) -> Iterator[tuple[str, int, tuple[float, float] | None]]:
+    """An operator's work goes to its longest kernel."""
+    longest = max(operator.kernels, key=lambda kernel: kernel[1])
+    for kernel in operator.kernels:
+        yield *kernel, operator.work if kernel is longest else None
 
 
 class KernelStep:
-    def __init__(self, target: Target) -> None:
-        self.calls = ModuleCalls(target, time.perf_counter)
+    def __init__(self, target: Target, clock: Clock) -> None:
+        self.calls = ModuleCalls(target)
         #: The user's own profiler was in use, so ours did not start.
         self.stood_aside = False
         self._target = target
-        self._on_cuda = target.device.type == "cuda"
+        self._clock = clock
+        self._on_cuda = target.anchor.is_cuda
         self._running: Any = None
-        self._ns: dict[tuple[int | None, str], list[int]] = {}
+        self._operators: list[_Operator] = []
 
     def remove(self) -> None:
         self.calls.remove()
@@ -96,18 +111,60 @@ class KernelStep:
     def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
         if internals.in_backward():
             return None
-        if internals.other_profiler_in_use():
+        if self.stood_aside or internals.other_profiler_in_use():
             self.stood_aside = True
             return None
         self._running = _start_profiler(self._on_cuda)
         return self._collect
 
     def kernels(self, step: int) -> list[Kernel]:
-        names = self._target.module_names
-        return [
-            Kernel(step, None if module is None else names[module], name, len(ns), sum(ns) / 1e6)
-            for (module, name), ns in self._ns.items()
-        ]
+        grouped = defaultdict(list)
+        for operator in self._operators:
+            for name, ns, counted in _rows(operator):
+                grouped[self._owner(operator), name].append((ns, counted))
+        kernels = []
+        for (module, name), calls in grouped.items():
+            known = [counted for _, counted in calls if counted is not None]
+            kernels.append(
+                Kernel(
+                    step=step,
+                    layer=None if module is None else self._target.module_names[module],
+                    kernel=name,
+                    calls=len(calls),
+                    total_ms=sum(ns for ns, _ in calls) / 1e6,
+                    flops=float(sum(flops for flops, _ in known)) if known else None,
+                    bytes=float(sum(moved for _, moved in known)) if known else None,
+                )
+            )
+        return kernels
+
+    def add_splits(self, splits: products.Splits, *, probe: bool) -> None:
+        """Time each product's two gradients. With `probe`, convolutions' too."""
+        by_node: dict[int, list[_Operator]] = defaultdict(list)
+        for operator in self._operators:
+            if operator.node is not None and operator.event.name.endswith(
+                ("mm", "convolution_backward")
+            ):
+                by_node[id(operator.node)].append(operator)
+        replayed: dict[str, tuple[float, ...]] = {}
+        for parts in by_node.values():
+            first = parts[0]
+            assert first.node is not None
+            node = first.node.name.removeprefix(_NODE_PREFIX)
+            if node != products.CONVOLUTION:
+                seconds = tuple(sum(ns for _, ns in part.kernels) / 1e9 for part in parts)
+            elif not probe:
+                continue
+            else:
+                alike = str((first.event.shapes, first.event.scalars))
+                if alike not in replayed:
+                    device = self._target.anchor.device
+                    replayed[alike] = products.time_convolution(first.event, self._clock, device)
+                seconds = replayed[alike]
+            splits.add(self._owner(first), node, seconds)
+
+    def _owner(self, operator: _Operator) -> int | None:
+        return None if operator.node is None else self.calls.owner(operator.node.sequence)
 
     def _stop(self) -> Any:
         profiler, self._running = self._running, None
@@ -116,5 +173,4 @@ class KernelStep:
         return profiler
 
     def _collect(self) -> None:
-        for node, name, ns in _work(internals.profiler_events(self._stop()), self._on_cuda):
-            self._ns.setdefault((self.calls.owner(node), name), []).append(ns)
+        self._operators += operators(internals.profiler_events(self._stop()), self._on_cuda)

@@ -3,16 +3,33 @@
 from __future__ import annotations
 
 import enum
+import math
+import statistics
 from typing import Literal
+
+from gradsift.records import Step
 
 Detail = Literal["light", "standard", "full"]
 
+_READ_EVERY = 10
+# A prime, so that timed steps do not fall in with evaluation or checkpoints.
+_TIME_EVERY = 29
+_KERNEL_STEPS = (1, 65, 505)
+# The first steps are measured densely, for the sake of short runs. They also show what that costs.
+_OPENING = 50
+# The share of the run that sampled statistics and timed steps may take before they are thinned.
+_BUDGET = 0.05
+_THINNEST = 10
 
-class Reading(enum.Enum):
+
+class Depth(enum.IntEnum):
+    """How much a step reads. Each includes those before it."""
+
     NORMS = enum.auto()
-    #: Also keep the gradient, for the next step's cosine.
+    #: Keep the gradient, to compare the next step's with.
     KEEP = enum.auto()
-    ALL = enum.auto()
+    STATISTICS = enum.auto()
+    HISTOGRAM = enum.auto()
 
 
 class Tracing(enum.Enum):
@@ -22,21 +39,55 @@ class Tracing(enum.Enum):
     KERNELS = enum.auto()
 
 
-def reading(detail: Detail, step: int) -> Reading:
-    if detail == "light":
-        return Reading.NORMS
-    if detail == "full" or step < 10 or step % 10 == 0:
-        return Reading.ALL
-    return Reading.KEEP if step % 10 == 9 else Reading.NORMS
+class Plan:
+    def __init__(self, detail: Detail) -> None:
+        self._detail = detail
+        #: How many times rarer than usual the costly steps are.
+        self.thinning = 1
+        self._opening: list[Step] = []
 
+    def depth(self, step: int) -> Depth:
+        if self._detail == "light":
+            return Depth.NORMS
+        every = _READ_EVERY * self.thinning
+        if step % (5 * every) == 0:
+            return Depth.HISTOGRAM
+        if self._detail == "full" or step < _READ_EVERY or step % every == 0:
+            return Depth.STATISTICS
+        return Depth.KEEP if step % every == every - 1 else Depth.NORMS
 
-def tracing(detail: Detail, step: int) -> Tracing | None:
-    if step == 0:
-        return Tracing.STRUCTURE
-    if detail == "light":
-        return None
-    if step in (4, 105, 505):
-        return Tracing.KERNELS
-    # Densely at first, for short runs; then at a prime stride, out of phase with evaluation.
-    timed = step % 5 == 2 if step < 50 else step % 17 == 11
-    return Tracing.TIMINGS if timed else None
+    def tracing(self, step: int) -> Tracing | None:
+        if step == 0:
+            return Tracing.STRUCTURE
+        if self._detail == "light":
+            return None
+        if step in _KERNEL_STEPS:
+            return Tracing.KERNELS
+        timed = step % 5 == 2 if step < _OPENING else step % (_TIME_EVERY * self.thinning) == 14
+        return Tracing.TIMINGS if timed else None
+
+    def observe(self, step: Step) -> str | None:
+        """Take in each step's cost. If that thins the rest of the run, say so."""
+        if self._detail != "standard" or len(self._opening) == _OPENING:
+            return None
+        self._opening.append(step)
+        if len(self._opening) < _OPENING:
+            return None
+        settled = self._opening[_READ_EVERY:]
+        step_ms = statistics.median(one.wall_ms - one.overhead_ms for one in settled)
+        # Medians by place in the cycle of ten, so that one stall of the machine does not count.
+        ms = [
+            statistics.median(one.overhead_ms for one in settled[place::_READ_EVERY])
+            for place in range(_READ_EVERY)
+        ]
+        # A step's readings are worked out at the start of the next. Place 5 reads only norms.
+        reading, timing = ms[9] + ms[0] + ms[1] - 3 * ms[5], ms[2] + ms[3] - 2 * ms[5]
+        cost = reading / _READ_EVERY + timing / _TIME_EVERY
+        if cost <= _BUDGET * step_ms:
+            return None
+        self.thinning = min(_THINNEST, math.ceil(cost / _BUDGET / max(step_ms, 1e-6)))
+        return (
+            f"Steps are short ({step_ms:.1f} ms), so after the first {_OPENING} the costly "
+            f"statistics were thinned to one pair of steps in {_READ_EVERY * self.thinning}. "
+            'Gradient norms are still from every step, and detail="full" reads everything.'
+        )

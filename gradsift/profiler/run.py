@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import shlex
-import time
 import typing
 from collections.abc import Callable
 
-import numpy as np
 from torch import Tensor
 
 from gradsift import advisor
-from gradsift.attach.run import Draft, Run
+from gradsift.attach.clipping import Clip, ClipWatch
+from gradsift.attach.draft import Draft
+from gradsift.attach.run import Run
 from gradsift.attach.target import Modules, Optimizers, Target
 from gradsift.errors import GradsiftError, say, warn, whole_number
-from gradsift.profiler import plan
-from gradsift.profiler.plan import Detail
+from gradsift.profiler.plan import Detail, Plan
 from gradsift.profiler.statistics import Statistics
 from gradsift.profiler.tracer import Tracer
 from gradsift.profiler.weights import with_history
-from gradsift.records import Status
+from gradsift.records import Status, Step
 from gradsift.store import Location, Writer, locate, read_run
 
 
@@ -48,7 +47,8 @@ def profile(
         steps: How many steps to watch.
         detail: "light" is gradient norms alone. "standard" adds sampled statistics on some steps,
             timings and kernels. "full" computes every statistic exactly at every step.
-        probes: False forbids extra backward passes. This version makes none either way.
+        probes: False forbids extra backward work. The one probe runs each kind of convolution on
+            blank tensors, to time its input and weight gradients apart.
         start_step: The number of the first step, when training resumes.
     """
     steps = whole_number("steps", steps, 1)
@@ -65,45 +65,70 @@ def profile(
         planned_steps=steps,
         detail=detail,
     )
-    return ProfileRun(target, writer, range(start_step, start_step + steps), detail)
+    return ProfileRun(target, writer, range(start_step, start_step + steps), detail, probes=probes)
 
 
 class ProfileRun(Run):
-    def __init__(self, target: Target, writer: Writer, steps: range, detail: Detail) -> None:
+    _needs_true_step = False
+
+    def __init__(
+        self, target: Target, writer: Writer, steps: range, detail: Detail, *, probes: bool
+    ) -> None:
         super().__init__(target, writer, steps.start)
         self._steps = steps
-        self._detail = detail
+        self._plan = Plan(detail)
         self._broke = False
-        self._statistics = Statistics(target, exact=detail == "full")
-        self._tracer = Tracer(target, writer)
-        self._guarded(self._tracer.begin, plan.tracing(detail, 0))
+        self._described = False
+        self._clips: list[Callable[[Draft], None]] = []
+        self._statistics = Statistics(target, self._clock, exact=detail == "full")
+        self._tracer = Tracer(target, self._clock, writer, probes=probes)
+        self._clipping = ClipWatch(target, self._guarded, self._on_clip)
+        self._guarded(self._tracer.begin, self._plan.tracing(0))
 
     def _on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
+        self._clips.clear()  # If no update used those gradients, a scaler threw them away.
         return self._tracer.on_backward(roots)
 
+    def _on_clip(self, clip: Clip) -> None:
+        size = self._clock.fetch(clip.size)
+        limit = self._clock.fetch(clip.limit) if isinstance(clip.limit, Tensor) else clip.limit
+
+        def store(draft: Draft) -> None:
+            bit = float(size) > float(limit)
+            draft.columns["clipped"] = bit or draft.columns.get("clipped", False)
+            if clip.by_norm:
+                draft.columns["norm_before_clip"] = float(size)
+
+        self._clips.append(store)
+
     def _before_update(self, optimizer: int, draft: Draft) -> None:
+        draft.jobs += self._clips
+        self._clips = []
         if optimizer not in draft.updated:
-            reading = plan.reading(self._detail, draft.step - self._steps.start)
-            with np.errstate(all="ignore"):
-                self._statistics.before_update(optimizer, draft.step, reading, draft.series)
+            self._statistics.before_update(
+                optimizer, self._plan.depth(draft.step - self._steps.start)
+            )
 
     def _after_update(self, optimizer: int, draft: Draft) -> None:
-        started = time.perf_counter()
-        self._statistics.after_update(draft.series)
+        self._statistics.after_update(draft)
         if optimizer != 0:
             return
-        self._tracer.end(draft, time.perf_counter() - started)
-        if draft.step == self._steps.start:
+        self._tracer.end(draft)
+        if not self._described:
             # Lazy parameters have their sizes by now, and the model may have moved.
             model = self._tracer.model or self._target.describe()
             self._writer.put(with_history(model, self._target))
             self._writer.set_device(self._target.device_name())
+            self._described = True
         if draft.step + 1 in self._steps:
-            self._tracer.begin(plan.tracing(self._detail, draft.step + 1 - self._steps.start))
+            self._tracer.begin(self._plan.tracing(draft.step + 1 - self._steps.start))
 
-    def _on_stored(self, draft: Draft) -> None:
-        if draft.step + 1 not in self._steps:
-            self._end("finished")
+    def _on_stored(self, step: Step) -> None:
+        if note := self._plan.observe(step):
+            self._writer.note(note)
+
+    def _wants(self, step: int) -> bool:
+        return step in self._steps
 
     def _on_error(self, error: Exception) -> None:
         message = (
@@ -118,11 +143,13 @@ class ProfileRun(Run):
 
     def _detach(self) -> None:
         self._tracer.remove()
-        self._statistics.release()
+        self._clipping.remove()
 
     def _end(self, status: Status) -> None:
         first_time = not self._ended
         super()._end(status)
+        if first_time:
+            self._statistics.release()
         if first_time and status == "finished" and not self._broke:
             self._sum_up()
 
@@ -130,7 +157,9 @@ class ProfileRun(Run):
         path = self._writer.path
         with contextlib.suppress(Exception):  # The writer has reported any trouble with the store.
             data = read_run(path, self.id)
-            verdict = advisor.report(data).verdict
-            say(f"profiled {data.info.steps} steps as run {self.id} ({self.name}).")
-            say(verdict)
+            report = advisor.report(data)
+            kinds = [finding.kind for finding in report.findings if finding.severity != "info"]
+            found = f" Look at these findings: {', '.join(kinds)}." if kinds else ""
+            say(f"profiled {data.info.steps} steps as run {self.id} ({self.name}).{found}")
+            say(report.verdict)
             say(f"see it with: gradsift dashboard --db {shlex.quote(str(path))}")

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import functools
-import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from gradsift.attach.calls import FORWARD, RECOMPUTE
+from gradsift.attach.clock import Clock, Timeline
+from gradsift.attach.draft import Draft
+from gradsift.attach.graph import Op
 from gradsift.attach.survey import Pass, Survey
 from gradsift.attach.target import Target
+from gradsift.attach.tensors import Sampler
 from gradsift.profiler.effects import BranchEffects
-from gradsift.records import Row
+from gradsift.profiler.products import Splits
+
+# Inside `backward()`, but in no node.
+_ENGINE = "engine"
 
 
 @dataclass(frozen=True)
@@ -22,75 +29,122 @@ class TimedPass:
     #: For each op, the time from its start to the next one's: that counts adding gradients up
     #: and freeing activations, which also go when the op is skipped.
     seconds: list[float]
-
-
-def _clock(device: torch.device) -> Callable[[], float]:
-    if device.type == "cpu":
-        return time.perf_counter
-
-    def synchronized() -> float:
-        torch.accelerator.synchronize(device)
-        return time.perf_counter()
-
-    return synchronized
+    #: For each op, how that time divides among its inputs.
+    shares: list[tuple[float, ...]]
 
 
 class TimedStep:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, clock: Clock) -> None:
         self._target = target
-        self._clock = _clock(target.device)
-        self.survey = Survey(target, self._clock)
-        self.effects = BranchEffects(self._clock)
-        self.passes: list[TimedPass] = []
-        self._running: tuple[list[float], int] | None = None
-        self._since = 0.0
+        self._timeline = Timeline(clock)
+        self.survey = Survey(target, self._timeline)
+        self.calls = self.survey.calls
+        self.effects = BranchEffects(Sampler(clock), self._timeline)
+        self._error: Exception | None = None
 
-    @property
-    def overhead_s(self) -> float:
-        """The time spent in this step's module and node hooks."""
-        return self.survey.calls.overhead_s + self.effects.overhead_s
+    def remove(self) -> None:
+        self.survey.remove()
 
     def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
-        outer = self._running
-        self._switch(None)
+        # The run books the time of this method itself.
+        outer = self._timeline.switch(None)
+        number = len(self.survey.passes)
         if (seen := self.survey.add_pass(roots)) is None:
+            self._timeline.switch(outer)
             return None
-        timed = TimedPass(seen, [0.0] * len(seen.ops))
-        self.passes.append(timed)
         for index, node in enumerate(seen.nodes):
-            hook = functools.partial(self._switch, (timed.seconds, index))
-            seen.handles.append(node.register_prehook(hook))
+            seen.handles.append(
+                node.register_prehook(functools.partial(self._begin, (number, index)))
+            )
         self.effects.watch(seen)
+        self._timeline.switch(_ENGINE)
 
         def end() -> None:
-            self._switch(None)
+            self._timeline.switch(None)
             seen.release()
-            self._switch(outer)
+            self._timeline.switch(outer)
 
         return end
 
-    def rows(self) -> dict[str, Row]:
-        """Each module's own forward and backward milliseconds."""
-        calls = self.survey.calls
-        backward = dict.fromkeys(calls.forward_s, 0.0) | calls.recompute_s
-        for timed in self.passes:
-            owners: dict[int, int | None] = {}
-            for index, op in enumerate(timed.seen.ops):
-                # A gradient is accumulated on behalf of the module that used the weight.
-                owner = owners.get(index) if op.sequence is None else calls.owner(op.sequence)
-                for below in op.inputs:
-                    owners[below] = owner
-                if owner is not None:
-                    backward[owner] = backward.get(owner, 0.0) + timed.seconds[index]
-        rows = {}
-        for name, seconds in (("forward_ms", calls.forward_s), ("backward_ms", backward)):
-            rows[name] = Row.empty(len(self._target.modules))
-            rows[name].set(list(seconds), [1e3 * value for value in seconds.values()])
-        return rows
+    def store(self, draft: Draft, splits: Splits) -> list[TimedPass]:
+        """Put each module's own times into the step, once the device has caught up."""
+        if error := self._error or self.effects.error:
+            raise error
+        totals = self._timeline.totals()
+        draft.overhead_s += totals.get(Timeline.OWN, 0.0)
+        times: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        for module in {call.module for call in self.calls.calls}:
+            times["forward_ms"][module] = totals.get((FORWARD, module), 0.0)
+            # A checkpoint's second forward pass is part of getting the gradient through.
+            times["backward_ms"][module] = totals.get((RECOMPUTE, module), 0.0)
+        passes = []
+        unplaced = totals.get(_ENGINE, 0.0)
+        for number, seen in enumerate(self.survey.passes):
+            owners = self._owners(seen.ops)
+            seconds = [totals.get((number, index), 0.0) for index in range(len(seen.ops))]
+            shares = [splits.shares(*pair) for pair in zip(owners, seen.ops, strict=True)]
+            passes.append(TimedPass(seen, seconds, shares))
+            for owner, spent, part in zip(
+                owners, seconds, _weight_parts(seen.ops, shares), strict=True
+            ):
+                if owner is None:
+                    unplaced += spent
+                else:
+                    times["backward_ms"][owner] += spent
+                    times["weight_grad_ms"][owner] += spent * part
+        for module, spent in times["backward_ms"].items():
+            times["input_grad_ms"][module] = spent - times["weight_grad_ms"][module]
+        self._divide_optimizer(draft, times["optimizer_ms"])
 
-    def _switch(self, op: tuple[list[float], int] | None, gradients: object = None) -> None:
-        now = self._clock() - self.overhead_s - self.survey.calls.recompute_total_s
-        if self._running is not None:
-            seconds, index = self._running
-            seconds[index] += now - self._since
-        self._running, self._since = op, now
+        modules = sorted({module for by_module in times.values() for module in by_module})
+        for name, by_module in times.items():
+            values = [1e3 * by_module[module] for module in modules]
+            draft.row(name, len(self._target.modules)).set(modules, values)
+        draft.columns["backward_ms"] = 1e3 * (sum(times["backward_ms"].values()) + unplaced)
+        draft.columns["unplaced_ms"] = 1e3 * unplaced
+        return passes
+
+    def _begin(self, account: Hashable, gradients: object) -> None:
+        try:
+            self._timeline.switch(account)
+        except Exception as error:
+            self._error = error
+
+    def _owners(self, ops: Sequence[Op]) -> list[int | None]:
+        owners: list[int | None] = [None] * len(ops)
+        for index, op in enumerate(ops):
+            # A gradient is accumulated on behalf of the module that used the weight.
+            if op.sequence is not None:
+                owners[index] = self.calls.owner(op.sequence)
+            for below in op.inputs:
+                owners[below] = owners[index]
+        return owners
+
+    def _divide_optimizer(self, draft: Draft, by_module: dict[int, float]) -> None:
+        """By elements: one kernel updates many layers, so they cannot be timed apart."""
+        updated = draft.series["grad_norm"].measured.nonzero()[0].tolist()
+        sizes = [self._target.parameters[number].numel() for number in updated]
+        each = draft.optimizer_s() / max(1, sum(sizes))
+        for number, size in zip(updated, sizes, strict=True):
+            by_module[self._target.owners[number]] += size * each
+
+
+def _weight_parts(ops: Sequence[Op], shares: Sequence[tuple[float, ...]]) -> list[float]:
+    """For each op, the share of its time that only weights' gradients need.
+
+    A kernel that gives both kinds at once, as a norm's does, counts as the input's.
+    """
+    is_weight = [False] * len(ops)  # A parameter, or a cast or transpose of one.
+    parts = [0.0] * len(ops)
+    for index, op in reversed(list(enumerate(ops))):
+        weights = [is_weight[below] for below in op.inputs]
+        only_weights = bool(weights) and all(weights)
+        reads_data = op.heavy or None in op.slots or op.name.startswith("Embedding")
+        is_weight[index] = op.parameter is not None or (only_weights and not reads_data)
+        if is_weight[index] or only_weights:
+            parts[index] = 1.0
+        elif shares[index]:
+            parts[index] = sum(
+                s for s, weight in zip(shares[index], weights, strict=True) if weight
+            )
+    return parts

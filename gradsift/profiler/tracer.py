@@ -2,94 +2,97 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 
 from torch import Tensor
 
 from gradsift.attach import internals
-from gradsift.attach.calls import ModuleCalls
-from gradsift.attach.run import Draft
+from gradsift.attach.clock import Clock
+from gradsift.attach.draft import Draft
+from gradsift.attach.survey import Survey
 from gradsift.attach.target import Target
 from gradsift.profiler.costs import TypicalStep
 from gradsift.profiler.kernels import KernelStep
 from gradsift.profiler.plan import Tracing
+from gradsift.profiler.products import Splits
 from gradsift.profiler.timing import TimedStep
 from gradsift.records import Model
 from gradsift.store import Writer
 
-_LACKS = "There are no layer timings, kernels or branches"
-
 
 class Tracer:
-    def __init__(self, target: Target, writer: Writer) -> None:
+    def __init__(self, target: Target, clock: Clock, writer: Writer, *, probes: bool) -> None:
         #: The model as the first step showed it, if that could be traced.
         self.model: Model | None = None
         self._target = target
+        self._clock = clock
         self._writer = writer
+        self._probes = probes
         self._typical = TypicalStep(target.module_names)
-        self._current: TimedStep | KernelStep | None = None
-        self._tracing: Tracing | None = None
+        self._splits = Splits()
+        self._current: Survey | TimedStep | KernelStep | None = None
         self._possible = True
         if lacking := internals.missing():
             self._give_up(f"this version of torch lacks {', '.join(lacking)}")
+        if target.anchor.device.type not in ("cpu", "cuda"):
+            writer.note("On this device, times are those of launching the work, not of doing it.")
 
     def begin(self, tracing: Tracing | None) -> None:
         if self._target.compiled:
             self._give_up("the model is compiled or scripted, and hooks would split its graph")
-        if tracing is not None and self._possible:
-            self._tracing = tracing
+        if tracing is None or not self._possible:
+            return
+        if tracing is Tracing.STRUCTURE:
+            self._current = Survey(self._target)
+        else:
             kind = KernelStep if tracing is Tracing.KERNELS else TimedStep
-            self._current = kind(self._target)
+            self._current = kind(self._target, self._clock)
 
     def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
+        if isinstance(self._current, Survey):
+            seen = self._current.add_pass(roots)
+            return None if seen is None else seen.release
         return None if self._current is None else self._current.on_backward(roots)
 
-    def end(self, draft: Draft, hook_s: float) -> None:
-        """Add the trace to its step. `hook_s` is our time that the step has not yet booked."""
-        elapsed = time.perf_counter() - draft.started - hook_s
+    def end(self, draft: Draft) -> None:
+        """Add the trace to its step."""
         current = self._current
+        if current is None:
+            return
         self.remove()
-        if isinstance(current, KernelStep):
-            self._book(current.calls, draft)
-            draft.kernels = current.kernels(draft.step)
+        if current.calls.error is not None:
+            raise current.calls.error
+        draft.columns["traced"] = True
+        if isinstance(current, Survey):
+            self.model = current.model()
+            if not current.passes and not self._target.compiled:
+                self._give_up(
+                    "the first step showed no module call followed by backward(), "
+                    "as happens under torch.compile or with torch.autograd.grad"
+                )
+        elif isinstance(current, KernelStep):
             if current.stood_aside:
                 self._writer.note("Kernel timings are missing: another torch.profiler was in use.")
-        elif current is not None:
-            self._book(current.survey.calls, draft)
-            if current.effects.error is not None:
-                raise current.effects.error
-            draft.overhead_s += current.effects.overhead_s
-            if self._tracing is Tracing.STRUCTURE:
-                self.model = current.survey.model()
-                self._check_visible(current)
-            elif current.passes:
-                draft.series |= current.rows()
-                step_ms = 1e3 * (elapsed - draft.overhead_s)
-                self._typical.add(current, step_ms, 1e3 * draft.optimizer_s)
-                if graph := self._typical.graph():
-                    self._writer.put(graph)
+            current.add_splits(self._splits, probe=self._probes)
+            self._probes = False  # Once is enough.
+            draft.jobs.append(lambda done: done.kernels.extend(current.kernels(done.step)))
+        elif current.survey.passes:
+            draft.jobs.append(lambda done: self._store_timings(current, done))
 
     def remove(self) -> None:
         current, self._current = self._current, None
         if current is not None:
-            (current if isinstance(current, KernelStep) else current.survey).remove()
+            current.remove()
 
-    def _book(self, calls: ModuleCalls, draft: Draft) -> None:
-        if calls.error is not None:
-            raise calls.error
-        draft.traced = True
-        draft.overhead_s += calls.overhead_s
-        if calls.first_call_at is not None and self._tracing is not Tracing.STRUCTURE:
-            draft.data_s = calls.first_call_at - draft.started
-
-    def _check_visible(self, first: TimedStep) -> None:
-        if not first.passes and not self._target.compiled:
-            self._give_up(
-                "the first step showed no module call followed by backward(), "
-                "as happens under torch.compile or with torch.autograd.grad"
-            )
+    def _store_timings(self, timed: TimedStep, draft: Draft) -> None:
+        passes = timed.store(draft, self._splits)
+        # Where the device lags, our time on the host may have cost it nothing.
+        own = 0.0 if self._clock.lags else draft.overhead_s
+        step_ms, optimizer_ms = 1e3 * (draft.wall_s() - own), 1e3 * draft.optimizer_s()
+        if step_ms > 0:
+            self._typical.add(passes, timed.effects.found(), step_ms, optimizer_ms)
+            self._writer.put(self._typical.graph())
 
     def _give_up(self, reason: str) -> None:
         self._possible = False
-        self._writer.note(f"{_LACKS}: {reason}.")
+        self._writer.note(f"There are no layer timings, kernels or branches: {reason}.")

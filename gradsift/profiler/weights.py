@@ -10,7 +10,6 @@ import dataclasses
 
 from torch import Tensor
 
-from gradsift.attach import tensors
 from gradsift.attach.target import Target
 from gradsift.records import Model
 
@@ -31,8 +30,8 @@ def with_history(model: Model, target: Target) -> Model:
 def _looks_trained(weight: Tensor) -> bool | None:
     if weight.dim() < 2 or weight.is_sparse:
         return None
-    corner = tensors.real(weight.detach()[:_LARGEST_SIDE, :_LARGEST_SIDE])
-    squares = corner.flatten(1)[:, :_LARGEST_SIDE].cpu().double().square()
+    corner = weight.detach()[:_LARGEST_SIDE, :_LARGEST_SIDE].flatten(1)[:, :_LARGEST_SIDE]
+    squares = corner.cpu().abs().float().square_()
     squares = squares[squares.any(dim=1)]  # An embedding's padding row starts at zero.
     if min(squares.shape) < _SMALLEST_SIDE:
         return None

@@ -15,6 +15,8 @@ import sqlalchemy as sa
 
 from gradsift.errors import StoreError, UnknownRunError
 from gradsift.records import (
+    HEADS,
+    MAGNITUDE_BINS,
     STATISTICS,
     TIMINGS,
     Kernel,
@@ -84,6 +86,7 @@ def _runs(connection: sa.Connection) -> list[RunInfo]:
             detail=row.detail,
             started=datetime.fromtimestamp(row.started, UTC).isoformat(timespec="seconds"),
             notes=tuple(row.notes),
+            writer_ms=row.writer_ms,
         )
         for row in connection.execute(sa.select(schema.runs).order_by(schema.runs.c.id))
     ]
@@ -129,7 +132,8 @@ def _read(connection: sa.Connection, info: RunInfo) -> RunData:
     documents = {row.name: row.body for row in rows(schema.documents)}
     model = MODEL.validate_json(documents["model"])
     series = {name: Series.empty(len(model.parameters)) for name in STATISTICS}
-    series |= {name: Series.empty(len(model.modules)) for name in TIMINGS}
+    series |= {name: Series.empty(len(model.modules)) for name in (*TIMINGS, *HEADS)}
+    series["histogram"] = Series.empty(len(model.parameters) * MAGNITUDE_BINS)
     for name, chunks in itertools.groupby(rows(schema.series), lambda row: row.name):
         series[name] = unpack_series(list(chunks))
     logged: dict[tuple[int, str], list[float]] = {}
@@ -139,14 +143,11 @@ def _read(connection: sa.Connection, info: RunInfo) -> RunData:
     return RunData(
         info=info,
         model=model,
-        steps=[
-            Step(r.step, r.wall_ms, r.overhead_ms, r.optimizer_ms, r.data_ms, r.lr, r.traced)
-            for r in rows(schema.steps)
-        ],
+        steps=[Step(*(getattr(row, key) for key in Step._fields)) for row in rows(schema.steps)],
         series=series,
         graph=GRAPH.validate_json(documents["graph"]) if "graph" in documents else None,
         kernels=[
-            Kernel(r.step, r.layer, r.kernel, r.calls, r.total_ms) for r in rows(schema.kernels)
+            Kernel(*(getattr(row, key) for key in Kernel._fields)) for row in rows(schema.kernels)
         ],
         metrics=[Metric(*key, sum(values) / len(values)) for key, values in logged.items()],
         skips=[

@@ -28,6 +28,7 @@ runs = sa.Table(
     sa.Column("device", sa.Text, nullable=False),
     sa.Column("detail", sa.Text),
     sa.Column("notes", sa.JSON, nullable=False),
+    sa.Column("writer_ms", sa.Double, nullable=False),
     # Seconds since the epoch. With the host and the process, the heartbeat tells a lost run.
     sa.Column("started", sa.Double, nullable=False),
     sa.Column("heartbeat", sa.Double, nullable=False),
@@ -57,6 +58,11 @@ steps = sa.Table(
     sa.Column("data_ms", sa.Double),
     sa.Column("lr", sa.Double),
     sa.Column("traced", sa.Boolean, nullable=False),
+    sa.Column("eval_ms", sa.Double),
+    sa.Column("backward_ms", sa.Double),
+    sa.Column("unplaced_ms", sa.Double),
+    sa.Column("clipped", sa.Boolean),
+    sa.Column("norm_before_clip", sa.Double),
 )
 
 # One row holds one statistic for the steps of one commit; `arrays.py` has the encoding.
@@ -82,6 +88,8 @@ kernels = sa.Table(
     sa.Column("kernel", sa.Text, nullable=False),
     sa.Column("calls", sa.Integer, nullable=False),
     sa.Column("total_ms", sa.Double, nullable=False),
+    sa.Column("flops", sa.Double),
+    sa.Column("bytes", sa.Double),
 )
 
 metrics = sa.Table(

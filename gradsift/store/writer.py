@@ -49,7 +49,12 @@ class Writer:
         self.name = name or f"{model.name}-{kind}"
         self._waiting: deque[StepRecord | Metric | Model | Graph] = deque()
         self._batch: list[StepRecord | Metric | Model | Graph] = []
-        self._changes: dict[str, Any] = {"status": "running", "device": device, "notes": []}
+        self._changes: dict[str, Any] = {
+            "status": "running",
+            "device": device,
+            "notes": [],
+            "writer_ms": 0.0,
+        }
         self._positions = itertools.count()
         self._warned = False
         self._stop = threading.Event()
@@ -102,6 +107,7 @@ class Writer:
     def _work(self) -> None:
         while not self._stop.wait(_COMMIT_EVERY_S):
             self._commit()
+            self._changes["writer_ms"] = 1e3 * time.thread_time()
 
     def _finish(self) -> None:
         # Twice: a batch that failed before goes alone, and the rest follows it.

@@ -83,7 +83,7 @@ def test_export_gives_the_same_tables_as_frame(cli, db, table):
     assert len(frame)
     cli("export", "--run", run, "--table", table, "-o", "out.json")
     from_json = pd.DataFrame(strict_json(Path("out.json").read_text()))
-    pd.testing.assert_frame_equal(from_json, frame, check_dtype=False)
+    pd.testing.assert_frame_equal(from_json.astype(frame.dtypes), frame, check_dtype=False)
     from_csv = pd.read_csv(io.StringIO(cli("export", "--run", run, "--table", table)))
     pd.testing.assert_frame_equal(from_csv.select_dtypes("number"), frame.select_dtypes("number"))
 

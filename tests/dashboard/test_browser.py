@@ -21,9 +21,10 @@ def test_the_downloaded_policy_is_the_one_shown_and_apply_accepts_it(serve, page
     page.goto(serve(runs_db))
     expect(page.locator("#verdict")).to_contain_text("should save")
     expect(labels(page, "heat-map").last).to_have_text("tokens")
-    expect(page.locator("#times .bars .point")).to_have_count(40)
+    expect(page.locator("#times .bars .point")).to_have_count(4 * 20 + 1)
     expect(page.locator("#layers")).to_contain_text("blocks.0.attn.qkv")
-    page.get_by_text("Cosine", exact=True).first.click()
+    page.locator("#statistic").click()
+    page.get_by_role("option", name="Cosine").click()
     expect(page.locator("#heat-hint")).to_contain_text("With the step before")
 
     with page.expect_download() as download:
@@ -80,11 +81,11 @@ def test_names_stay_text_in_a_run_that_diverged(serve, page):
             run.log(**{name: loss})
     page.goto(serve("gradsift.db"))
     expect(page.locator("#summary")).to_contain_text(
-        f"{name}. Gradients were NaN or infinite at step 3"
+        f"{name}, from step 3. Gradients were NaN or infinite at step 3"
     )
     for place in (
         labels(page, "heat-map"),
-        labels(page, "times"),
+        labels(page, "times").last,
         page.locator("#metrics .legendtext"),
     ):
         expect(place).to_have_text(name)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import gradsift
-from gradsift.attach import calls
+from gradsift.attach import calls, clock, tensors
 from gradsift.profiler import effects, kernels, statistics
 from gradsift.store import list_runs, locate
 from tests import zoo
@@ -132,9 +132,12 @@ def boom(*args, **kwargs):
         (statistics.Statistics, "before_update"),
         (statistics.Statistics, "after_update"),
         (calls.ModuleCalls, "_leave"),
-        (effects.BranchEffects, "_settle"),
+        (effects.BranchEffects, "found"),
         (effects.BranchEffects, "watch"),
-        (kernels, "_work"),
+        (kernels, "operators"),
+        (statistics.Statistics, "_store"),
+        (tensors.Sampler, "take"),
+        (clock.Timeline, "switch"),
     ],
 )
 def test_a_bug_of_ours_is_one_warning_and_training_goes_on(owner, name, monkeypatch, hooks_left):

@@ -85,6 +85,20 @@ def with_evaluation(animal, model, optimizers, seen):
         seen.updated()
 
 
+def in_one_autocast_region(animal, model, optimizers, seen):
+    for _ in range(STEPS):
+        model.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16):
+            with torch.no_grad():
+                animal.loss(model)
+            loss = animal.loss(model)
+        loss.backward()
+        assert all(parameter.grad is not None for parameter in model.parameters())
+        seen.gradients()
+        optimizers[0].step()
+        seen.updated()
+
+
 def without_backward(animal, model, optimizers, seen):
     parameters = list(model.parameters())
     for _ in range(STEPS):
@@ -187,6 +201,7 @@ LOOPS = {name: (animal, adam, plain) for name, animal in ZOO.items()} | {
     "two_optimizers": (MLP, two, plain),
     "two_optimizers_backwards": (MLP, two, backwards),
     "evaluation": (ZOO["post_ln"], adam, with_evaluation),
+    "evaluation_under_autocast": (MLP, adam, in_one_autocast_region),
     "autograd_grad": (MLP, adam, without_backward),
     "bfloat16": (Animal(lambda: zoo.mlp().bfloat16(), zoo.vectors), adam, plain),
     "float64": (Animal(lambda: zoo.mlp().double(), zoo.vectors), adam, plain),

@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import time
 import weakref
@@ -6,8 +7,12 @@ import pytest
 import torch
 from torch import nn
 from torch.profiler import profile, schedule
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import gradsift
+from gradsift.advisor.kernels import summarize_kernels
+from gradsift.profiler import products
 from gradsift.store import locate, read_run
 from tests import zoo
 
@@ -55,19 +60,138 @@ class Slow(nn.Module):
 
 def test_each_module_is_booked_its_own_time(clock):
     model = nn.Sequential(Slow(clock, 1, 20), Slow(clock, 3, 40, inner=Slow(clock, 5, 60)))
+    loss = Slow(clock, 0, 2, inner=nn.Identity())
     optimizer = torch.optim.SGD(model.parameters())
     with gradsift.profile(model, optimizer):
-        for _ in range(3):
+        for _ in range(4):
             clock.now += 0.007
+            with torch.no_grad():  # Evaluation, which is not training time.
+                model(torch.ones(4))
+                clock.now += 0.5
+                model(torch.ones(4))
             for _ in range(2):
-                model(torch.ones(4)).sum().backward()
+                loss(model(torch.ones(4))).sum().backward()
             optimizer.step()
     stored = gradsift.load()
     times = stored.frame("timings").set_index("layer")[["forward_ms", "backward_ms"]].round(6)
     assert times.loc[["0", "1", "1.inner"]].values.tolist() == [[2, 40], [6, 80], [10, 120]]
     assert times.sum().tolist() == [18, 240]
-    step = stored.frame("steps").iloc[2]
-    assert (step["wall_ms"], step["data_ms"]) == pytest.approx((265, 7))
+    steps = stored.frame("steps").round(6)
+    assert steps.loc[1:, ["wall_ms", "data_ms", "eval_ms"]].values.tolist() == [[269, 7, 518]] * 3
+    assert steps.loc[2, ["backward_ms", "unplaced_ms"]].tolist() == [244, 4]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_is_booked_to_the_modules_that_run_again(clock, reentrant):
+    model = nn.Sequential(Slow(clock, 1, 20), Slow(clock, 3, 40))
+    optimizer = torch.optim.SGD(model.parameters())
+    with gradsift.profile(model, optimizer):
+        for _ in range(3):
+            x = torch.ones(4, requires_grad=True)
+            checkpoint(model, x, use_reentrant=reentrant).sum().backward()
+            optimizer.step()
+    stored = gradsift.load()
+    times = stored.frame("timings").set_index("layer")[["forward_ms", "backward_ms"]].round(6)
+    assert times.loc[["0", "1"]].values.tolist() == [[1, 21], [3, 43]]
+    assert stored.frame("steps")["eval_ms"].isna().all()
+
+
+def test_a_frozen_backbone_under_no_grad_is_training_time(clock):
+    model = {"backbone": Slow(clock, 30, 0).requires_grad_(False), "head": Slow(clock, 1, 2)}
+    optimizer = torch.optim.SGD(model["head"].parameters())
+    with gradsift.profile(model, optimizer):
+        for _ in range(2):
+            with torch.no_grad():
+                features = model["backbone"](torch.ones(4))
+            model["head"](features).sum().backward()
+            optimizer.step()
+    assert gradsift.load().frame("steps").loc[1, ["wall_ms", "data_ms"]].tolist() == pytest.approx(
+        [33, 0]
+    )
+
+
+def test_backward_and_optimizer_time_are_divided():
+    animal, model, optimizer = zoo.start("pre_ln")
+    model.blocks[0].mlp.up.requires_grad_(False)
+    with gradsift.profile(model, optimizer):
+        zoo.train(animal, model, optimizer, 3)
+    stored = gradsift.load()
+    times = stored.frame("timings").set_index("layer")
+    parts = times["input_grad_ms"] + times["weight_grad_ms"]
+    assert parts.tolist() == pytest.approx(times["backward_ms"].tolist())
+    has = times[["input_grad_ms", "weight_grad_ms", "optimizer_ms"]] > 1e-9
+    assert has.loc["tokens"].tolist() == [False, True, True]
+    assert has.loc["blocks.0.mlp.up"].tolist() == [True, False, False]
+    assert has.loc["blocks.0.attn"].tolist() == [True, False, False]
+    assert has.loc["blocks.0.mlp.down"].all()
+    assert times["optimizer_ms"].sum() == pytest.approx(stored.frame("steps")["optimizer_ms"][2])
+
+
+@pytest.mark.parametrize("probes", [False, True])
+def test_only_a_probe_times_a_convolutions_two_gradients_apart(probes, monkeypatch):
+    real, timed = products.time_convolution, []
+
+    def spy(*arguments):
+        timed.append(real(*arguments))
+        return (3.0, 1.0) if timed[-1] else ()
+
+    monkeypatch.setattr(products, "time_convolution", spy)
+    animal, model, optimizer = zoo.start("resnet")
+    with gradsift.profile(model, optimizer, probes=probes):
+        zoo.train(animal, model, optimizer, 3)
+    shares = {node.shares[:2] for node in read_run(locate(None)).graph.nodes}
+    assert ((0.75, 0.25) in shares, (0.5, 0.5) in shares) == (probes, not probes)
+    # Four kinds of convolution need both gradients; the stem's input needs none.
+    assert sum(len(pair) == 2 and min(pair) > 0 for pair in timed) == 4 * probes
+
+
+@pytest.mark.parametrize(
+    ("product", "batch"),
+    [(torch.mm, ()), (torch.bmm, (2,)), (torch.addmm, ()), (torch.baddbmm, (2,))],
+)
+def test_products_compute_their_gradients_in_the_order_that_we_assume(product, batch):
+    sizes = [(3, 7), (3, 5), (5, 7)][product in (torch.mm, torch.bmm) :]
+    arguments = [torch.ones(*batch, *size, requires_grad=True) for size in sizes]
+    result = product(*arguments)
+    with profile(record_shapes=True) as traced:
+        result.sum().backward()
+    shapes = [e.input_shapes for e in traced.events() if e.name in ("aten::mm", "aten::bmm")]
+    made = [(left[-2], right[-1]) for left, right in shapes]
+    assert made == [sizes[slot] for slot in products.SLOTS[result.grad_fn.name()]]
+
+
+@pytest.mark.parametrize("name", ["mlp", "resnet", "pre_ln"])
+def test_flops_equal_torchs_own_count(name):
+    animal, model, optimizer = zoo.start(name)
+    with gradsift.profile(model, optimizer):
+        zoo.train(animal, model, optimizer, 2)
+    loss = animal.loss(model)
+    with FlopCounterMode(display=False) as counter:
+        loss.backward()
+    theirs = {
+        str(op).replace(".", "::"): n for op, n in counter.get_flop_counts()["Global"].items()
+    }
+    ours = gradsift.load().frame("kernels").groupby("kernel")["flops"].sum()
+    assert "aten::mm" in theirs
+    assert ours[list(theirs)].to_dict() == theirs
+
+
+def test_a_layer_reads_as_bound_by_compute_or_by_bandwidth():
+    model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256))
+    optimizer = torch.optim.SGD(model.parameters())
+    with gradsift.profile(model, optimizer):
+        for _ in range(2):
+            model(torch.ones(512, 256)).square().sum().backward()
+            optimizer.step()
+    data = read_run(locate(None))
+    [product] = [k for k in data.kernels if (k.layer, k.kernel) == ("2", "aten::mm")]
+    assert product.bytes == 2 * 4 * (2 * 512 * 256 + 256 * 256)
+    even = [k._replace(total_ms=1.0) for k in data.kernels if k.flops and k.kernel != "aten::sum"]
+    found = summarize_kernels(dataclasses.replace(data, kernels=even))
+    assert {k.layer: k.bound for k in found if k.layer in ("1", "2")} == {
+        "1": "bandwidth",
+        "2": "compute",
+    }
 
 
 @pytest.mark.parametrize("name", zoo.ZOO)
@@ -116,6 +240,21 @@ def test_a_scheduled_profiler_of_the_users_is_left_whole(wait, theirs_first):
     assert "another torch.profiler" in read_run(locate(None)).info.notes[0]
 
 
+def test_a_profiler_that_the_user_has_prepared_by_hand_is_left_whole():
+    animal, model, optimizer = zoo.start("mlp")
+    theirs = profile()
+    with theirs:  # Used once, it no longer shows in torch's step tracker.
+        pass
+    with gradsift.profile(model, optimizer):
+        theirs.prepare_trace()
+        zoo.train(animal, model, optimizer, 3)
+        theirs.start_trace()
+        zoo.train(animal, model, optimizer, 1)
+        theirs.stop_trace()
+    assert _products(theirs) == 5
+    assert gradsift.load().frame("kernels").empty
+
+
 def test_a_profiler_of_the_users_around_any_one_step_is_left_whole():
     animal, model, optimizer = zoo.start("mlp")
     with gradsift.profile(model, optimizer):
@@ -145,8 +284,26 @@ def test_a_compiled_model_gets_statistics_and_a_note(given):
     assert data.series["grad_norm"].measured.all()
     assert (data.info.steps, data.model.parameters[0].name) == (8, "0.weight")
     assert "no layer timings" in data.info.notes[0]
-    # A compiled function cannot be seen coming, so the first step's hooks may cost one more graph.
-    assert len(graphs) <= (2 if given == "function" else 1)
+    assert len(graphs) == 1
+
+
+@pytest.mark.filterwarnings("error:Using `torch.compile")
+def test_a_compiled_teacher_beside_the_model_is_compiled_once():
+    torch.compiler.reset()
+    graphs = []
+    animal, model, optimizer = zoo.start("mlp")
+    teacher = torch.compile(
+        zoo.PostNorm().eval(),
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        fullgraph=True,
+    )
+    with gradsift.profile(model, optimizer, steps=12):
+        for _ in range(14):
+            with torch.no_grad():
+                teacher(zoo.tokens()[0])
+            zoo.train(animal, model, optimizer, 1)
+    assert len(graphs) == 1
+    assert len(gradsift.load().frame("timings"))
 
 
 def test_a_scripted_model_gets_statistics_and_a_note():

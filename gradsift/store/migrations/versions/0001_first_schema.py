@@ -26,6 +26,7 @@ def upgrade() -> None:
         sa.Column("device", sa.Text, nullable=False),
         sa.Column("detail", sa.Text),
         sa.Column("notes", sa.JSON, nullable=False),
+        sa.Column("writer_ms", sa.Double, nullable=False),
         sa.Column("started", sa.Double, nullable=False),
         sa.Column("heartbeat", sa.Double, nullable=False),
         sa.Column("host", sa.Text, nullable=False),
@@ -48,6 +49,11 @@ def upgrade() -> None:
         sa.Column("data_ms", sa.Double),
         sa.Column("lr", sa.Double),
         sa.Column("traced", sa.Boolean, nullable=False),
+        sa.Column("eval_ms", sa.Double),
+        sa.Column("backward_ms", sa.Double),
+        sa.Column("unplaced_ms", sa.Double),
+        sa.Column("clipped", sa.Boolean),
+        sa.Column("norm_before_clip", sa.Double),
     )
     op.create_table(
         "series",
@@ -68,6 +74,8 @@ def upgrade() -> None:
         sa.Column("kernel", sa.Text, nullable=False),
         sa.Column("calls", sa.Integer, nullable=False),
         sa.Column("total_ms", sa.Double, nullable=False),
+        sa.Column("flops", sa.Double),
+        sa.Column("bytes", sa.Double),
     )
     op.create_table(
         "metrics",

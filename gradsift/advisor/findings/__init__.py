@@ -1,0 +1,39 @@
+"""Diagnoses. Each check is a function in `_CHECKS`; `docs/profiling.md` has their thresholds."""
+
+from __future__ import annotations
+
+import typing
+
+import numpy as np
+
+from gradsift.advisor.findings import gradients, timing, updates
+from gradsift.advisor.findings.evidence import Evidence
+from gradsift.records import Finding, RunData, Severity
+
+_CHECKS = (
+    gradients.nonfinite,
+    gradients.exploding,
+    gradients.vanishing,
+    gradients.dead,
+    gradients.no_gradient,
+    updates.not_in_optimizer,
+    updates.lost_to_rounding,
+    updates.not_updating,
+    updates.update_too_large,
+    gradients.oscillating,
+    gradients.redundant,
+    gradients.similar_heads,
+    gradients.sparse,
+    timing.costly_backward,
+    timing.input_bound,
+)
+
+
+def diagnose(data: RunData) -> list[Finding]:
+    """The findings, worst first."""
+    if not data.steps:
+        return []
+    evidence = Evidence(data)
+    with np.errstate(all="ignore"):
+        found = [finding for check in _CHECKS if (finding := check(evidence)) is not None]
+    return sorted(found, key=lambda finding: typing.get_args(Severity).index(finding.severity))

@@ -1,0 +1,89 @@
+"""Times and values from a device that may run behind the host, read without waiting for it.
+
+On the CPU everything is ready at once. On CUDA a stamp is an event, and a fetched tensor may be
+read once a stamp that was taken after it has been reached.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Stamp(NamedTuple):
+    host: float
+    event: Any = None
+
+    def reached(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def wait(self) -> None:
+        if self.event is not None:
+            self.event.synchronize()
+
+    def since(self, earlier: Stamp) -> float:
+        """Seconds, by the device's clock where both stamps have one."""
+        if self.event is None or earlier.event is None:
+            return self.host - earlier.host
+        self.wait()
+        earlier.wait()
+        return max(0.0, earlier.event.elapsed_time(self.event) / 1e3)
+
+
+class Clock:
+    def __init__(self, anchor: Tensor) -> None:
+        # A parameter rather than its device: the model may be moved after we attach.
+        self._anchor = anchor
+
+    @property
+    def lags(self) -> bool:
+        return self._anchor.is_cuda
+
+    @property
+    def capturing(self) -> bool:
+        """A CUDA graph is being captured, which reading an event would break."""
+        return self._anchor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+    def stamp(self) -> Stamp:
+        return Stamp(time.perf_counter(), self._event() if self.lags else None)
+
+    def fetch(self, tensor: Tensor, *, fresh: bool = False) -> Tensor:
+        """A copy on the host. A `fresh` tensor, which nothing else will change, need not be one."""
+        # Our stamps say nothing about a second device, so a copy from one has to wait.
+        ahead = tensor.is_cuda and tensor.device == self._anchor.device
+        return tensor.detach().to("cpu", non_blocking=ahead, copy=not fresh)
+
+    def _event(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._anchor.device))
+        return event
+
+
+class Timeline:
+    """Books every moment of a traced step to one account."""
+
+    #: The account of our own hooks.
+    OWN = "own"
+
+    def __init__(self, clock: Clock) -> None:
+        self.account: Hashable = None
+        self._clock = clock
+        self._marks: list[tuple[Stamp, Hashable]] = []
+
+    def switch(self, account: Hashable) -> Hashable:
+        """Returns the account that was running."""
+        before, self.account = self.account, account
+        self._marks.append((self._clock.stamp(), account))
+        return before
+
+    def totals(self) -> dict[Hashable, float]:
+        seconds: dict[Hashable, float] = defaultdict(float)
+        for (start, account), (end, _) in itertools.pairwise(self._marks):
+            seconds[account] += end.since(start)
+        return dict(seconds)

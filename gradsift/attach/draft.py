@@ -1,0 +1,65 @@
+"""A step that is still being recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from gradsift.attach.clock import Stamp
+from gradsift.attach.gap import Gap
+from gradsift.records import Kernel, Row, Skip, Step, StepRecord
+
+
+@dataclass
+class Draft:
+    #: Provisional while an earlier draft may yet turn out to have overflowed.
+    step: int
+    started: Stamp
+    ended: Stamp | None = None
+    gap: Gap | None = None
+    overhead_s: float = 0.0
+    #: The optimizers that have updated in it, and the stretches of time that they took.
+    updated: set[int] = field(default_factory=set)
+    updates: list[tuple[Stamp, Stamp]] = field(default_factory=list)
+    #: A gradient scaler's verdict, if the device had not reached it. Nonzero: this was no step.
+    overflow: Tensor | None = None
+    #: Work on fetched values. It runs once the device has caught up, and fills in what follows.
+    jobs: list[Callable[[Draft], None]] = field(default_factory=list)
+    #: The optional fields of `Step`.
+    columns: dict[str, Any] = field(default_factory=dict)
+    series: dict[str, Row] = field(default_factory=dict)
+    kernels: list[Kernel] = field(default_factory=list)
+    skips: list[Skip] = field(default_factory=list)
+
+    def row(self, name: str, width: int) -> Row:
+        if name not in self.series:
+            self.series[name] = Row.empty(width)
+        return self.series[name]
+
+    def wall_s(self) -> float:
+        """Without evaluation, which is not training time."""
+        assert self.ended is not None
+        return self.ended.since(self.started) - (self.gap.evaluation_s() if self.gap else 0.0)
+
+    def optimizer_s(self) -> float:
+        return sum(end.since(start) for start, end in self.updates)
+
+    def record(self) -> StepRecord:
+        for job in self.jobs:
+            job(self)
+        self.jobs.clear()
+        if self.gap is not None and (data_s := self.gap.data_s()) is not None:
+            self.columns["data_ms"] = 1e3 * data_s
+        if self.gap is not None and self.gap.evaluation:
+            self.columns["eval_ms"] = 1e3 * self.gap.evaluation_s()
+        step = Step(
+            step=self.step,
+            wall_ms=1e3 * self.wall_s(),
+            overhead_ms=1e3 * self.overhead_s,
+            optimizer_ms=1e3 * self.optimizer_s(),
+            **self.columns,
+        )
+        return StepRecord(step, self.series, self.kernels, self.skips)

@@ -1,0 +1,59 @@
+"""Lets a run see calls of a few torch functions, by wrapping them while it is attached.
+
+The wrappers pass arguments and results on untouched.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+#: Gets a call's arguments before it starts. What it returns is called when the call ends.
+Listener = Callable[..., Callable[[], None] | None]
+
+
+class Tap:
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner = owner
+        self._name = name
+        self._listeners: list[Listener] = []
+        self._wrapper: Any = None
+
+    def listen(self, listener: Listener) -> None:
+        self._listeners.append(listener)
+        if self._wrapper is None and hasattr(self._owner, self._name):
+            self._wrapper = self._wrap(getattr(self._owner, self._name))
+            setattr(self._owner, self._name, self._wrapper)
+
+    def stop(self, listener: Listener) -> None:
+        with contextlib.suppress(ValueError):
+            self._listeners.remove(listener)
+        # If another library has wrapped ours since, ours stays under it and does nothing.
+        outermost = self._wrapper is not None and getattr(self._owner, self._name) is self._wrapper
+        if outermost and not self._listeners:
+            setattr(self._owner, self._name, self._wrapper.__wrapped__)
+            self._wrapper = None
+
+    def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def tell(*args: Any, **kwargs: Any) -> Any:
+            with contextlib.ExitStack() as endings:
+                for listener in tuple(self._listeners):
+                    if (ending := listener(*args, **kwargs)) is not None:
+                        endings.callback(ending)
+                return original(*args, **kwargs)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return (original if torch.compiler.is_compiling() else tell)(*args, **kwargs)
+
+        return wrapper
+
+
+# Module backward hooks would change gradients' bits and fail on in-place operations, and by the
+# optimizer's hooks the graph is gone.
+BACKWARD = Tap(torch.autograd, "backward")

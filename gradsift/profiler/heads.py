@@ -1,0 +1,38 @@
+"""How alike the gradients of an attention layer's heads are, by their query weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+from torch import Tensor
+
+from gradsift.attach import tensors
+from gradsift.attach.attention import Attention
+from gradsift.attach.clock import Clock
+from gradsift.attach.draft import Draft
+
+_SAMPLE_OF_A_HEAD = 2048
+
+
+def read_heads(
+    attention: Attention, gradients: Mapping[int, Tensor], sampler: tensors.Sampler, clock: Clock
+) -> tensors.Values | None:
+    """The same elements of each head's gradient, one head after another."""
+    if attention.weight not in gradients:
+        return None
+    queries = attention.queries(gradients[attention.weight].detach())
+    _, rows, columns = queries.shape
+    places = sampler.places(rows * columns, _SAMPLE_OF_A_HEAD, queries.device)
+    return tensors.later(clock.fetch(queries[:, places // columns, places % columns], fresh=True))
+
+
+def store_heads(attention: Attention, values: tensors.Values, draft: Draft, width: int) -> None:
+    heads = values().reshape(attention.heads, -1)
+    heads = heads[heads.any(axis=1)]  # A head with no gradient has no direction.
+    if len(heads) > 1:
+        products = np.einsum("in,jn->ij", heads, heads.conj()).real
+        lengths = np.sqrt(products.diagonal())
+        cosines = (products / np.outer(lengths, lengths))[np.triu_indices(len(heads), 1)]
+        draft.row("mean_cosine", width).set(attention.module, cosines.mean())
+        draft.row("max_cosine", width).set(attention.module, cosines.max())

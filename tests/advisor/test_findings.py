@@ -1,0 +1,214 @@
+"""Each fault is planted in a real run, and healthy runs raise no alarm."""
+
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import gradsift
+from gradsift import advisor
+from gradsift.store import locate, read_run
+from tests import zoo
+from tests.profiler import test_loops
+from tests.profiler.test_tracing import Clock, Slow
+from tests.zoo import ZOO, Animal
+
+
+def findings():
+    return advisor.report(read_run(locate(None))).findings
+
+
+def watch(animal, model, optimizer, steps=31, before=lambda step: None):
+    with gradsift.profile(model, optimizer):
+        for step in range(steps):
+            before(step)
+            zoo.train(animal, model, optimizer, 1)
+
+
+def the(kind):
+    [found] = [finding for finding in findings() if finding.kind == kind]
+    assert found.evidence and found.advice
+    return found.severity, found.layers, found.first_step
+
+
+def alarms():
+    return [finding for finding in findings() if finding.severity != "info"]
+
+
+@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("recipe", ["adam", "sgd", "warm-up"])
+def test_healthy_runs_raise_no_alarm(name, recipe):
+    animal, model, optimizer = zoo.start(name, lr=3e-3)
+    if recipe == "sgd":
+        optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+
+    def warm_up(step):
+        if recipe == "warm-up":
+            optimizer.param_groups[0]["lr"] = 1e-3 * step / 500
+
+    watch(animal, model, optimizer, 61, warm_up)
+    assert alarms() == []
+
+
+@pytest.mark.parametrize("name", ["resnet", "pre_ln"])
+def test_branches_that_start_at_zero_are_normal(name):
+    animal, model, optimizer = zoo.start(name)
+    for branch in animal.branches:
+        for parameter in model.get_submodule(branch).parameters():
+            nn.init.zeros_(parameter)
+    watch(
+        animal,
+        model,
+        optimizer,
+        before=lambda n: optimizer.param_groups[0].update(lr=1e-4 * min(n, 10)),
+    )
+    assert alarms() == []
+
+
+def test_a_key_bias_with_no_true_gradient_is_normal():
+    animal, model, _ = zoo.start("bert")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name.endswith("bias"))
+    watch(animal, model, torch.optim.Adam(p for p in model.parameters() if p.requires_grad))
+    assert alarms() == []
+
+
+@pytest.mark.parametrize("name", ["scaler", "scaler_fused"])
+def test_a_scalers_overflow_is_normal(name):
+    test_loops.go(name, "standard")
+    assert alarms() == []
+
+
+@pytest.mark.parametrize("clip", [False, True])
+def test_exploding(clip):
+    animal, model, optimizer = zoo.start("mlp")
+    with gradsift.profile(model, optimizer):
+        for step in range(20):
+            if step == 12:
+                model[2].weight.register_hook(lambda gradient: gradient * 1e4)
+            optimizer.zero_grad()
+            animal.loss(model).backward()
+            if clip:
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+    assert the("exploding") == ("warning", ("2",), 12)
+
+
+def test_vanishing():
+    def sigmoids():
+        layers = [part for _ in range(12) for part in (nn.Linear(12, 12), nn.Sigmoid())]
+        return nn.Sequential(*layers, nn.Linear(12, 4))
+
+    animal = Animal(sigmoids, zoo.vectors)
+    model = animal.new()
+    watch(animal, model, torch.optim.SGD(model.parameters(), 0.01))
+    severity, layers, first_step = the("vanishing")
+    assert (severity, layers[:3], first_step) == ("warning", ("0", "2", "4"), 0)
+    assert "20" not in layers
+
+
+def test_dead():
+    animal, model, optimizer = zoo.start("resnet")
+    kill = model.blocks[1].bn1.bias.data.fill_
+    watch(animal, model, optimizer, before=lambda step: step == 7 and kill(-100))
+    assert the("dead") == ("warning", ("blocks.1.conv1", "blocks.1.bn1", "blocks.1.conv2"), 7)
+
+
+def test_no_gradient():
+    animal, model, optimizer = zoo.start("mlp")
+    model[1].register_forward_hook(lambda module, args, output: output.detach())
+    watch(animal, model, optimizer)
+    assert the("no_gradient") == ("warning", ("0",), 0)
+
+
+def test_not_in_optimizer_but_not_for_layers_that_are_frozen_or_added_later():
+    animal, model, _ = zoo.start("resnet")
+    model.blocks[0].requires_grad_(False)
+    optimizer = torch.optim.Adam(model.blocks.parameters())
+    late = {"params": model.stem.parameters()}
+    watch(
+        animal, model, optimizer, before=lambda step: step == 5 and optimizer.add_param_group(late)
+    )
+    assert the("not_in_optimizer") == ("warning", ("head",), 0)
+    assert len(alarms()) == 1
+
+
+def with_rate(lr):
+    animal, model, _ = zoo.start("mlp")
+    rest = [*model[0].parameters(), *model[4].parameters()]
+    groups = [{"params": rest}, {"params": model[2].parameters(), "lr": lr}]
+    watch(animal, model, torch.optim.Adam(groups))
+
+
+@pytest.mark.parametrize(("lr", "severity"), [(1e-6, "info"), (0.0, "warning")])
+def test_not_updating(lr, severity):
+    with_rate(lr)
+    assert the("not_updating") == (severity, ("2",), 0)
+
+
+def test_not_updating_because_bfloat16_rounds_the_updates_away():
+    model = ZOO["mlp"].new().bfloat16()
+    watch(ZOO["mlp"], model, torch.optim.AdamW(model.parameters(), 1e-5))
+    assert the("not_updating") == ("warning", ("0", "2", "4"), 0)
+    assert "rounded away" in alarms()[0].evidence
+
+
+def test_update_too_large():
+    with_rate(0.5)
+    assert the("update_too_large") == ("warning", ("2",), 0)
+
+
+@pytest.mark.parametrize(
+    ("lr", "kind", "severity"), [(0.01, "redundant", "info"), (1.99, "oscillating", "warning")]
+)
+def test_full_batch_descent_repeats_itself_or_overshoots(lr, kind, severity):
+    model = nn.Sequential(nn.Linear(4, 1, bias=False))
+    optimizer = torch.optim.SGD(model.parameters(), lr)
+    with gradsift.profile(model, optimizer):
+        for _ in range(31):
+            optimizer.zero_grad()
+            (model(torch.eye(4)) - 1).square().sum().div(2).backward()
+            optimizer.step()
+    assert the(kind) == (severity, ("0",), 1)
+    assert len({"redundant", "oscillating"} & {finding.kind for finding in findings()}) == 1
+
+
+def test_similar_heads():
+    animal, model, optimizer = zoo.start("pre_ln")
+    attention = model.blocks[1].attn
+    inward, outward = (
+        attention.qkv.weight.data.view(3, 4, 4, 16),
+        attention.proj.weight.data.view(16, 4, 4),
+    )
+    inward[:, 1], outward[:, 1] = inward[:, 0], outward[:, 0]
+    watch(animal, model, optimizer)
+    assert the("similar_heads") == ("info", ("blocks.1.attn",), 0)
+
+
+def test_sparse():
+    animal = Animal(
+        lambda: nn.Sequential(nn.Embedding(2000, 8), nn.Linear(8, zoo.VOCABULARY)), zoo.tokens
+    )
+    model = animal.new()
+    watch(animal, model, torch.optim.Adam(model.parameters()))
+    assert the("sparse") == ("info", ("0",), 0)
+
+
+@pytest.mark.parametrize("waiting_ms", [0, 100])
+def test_costly_backward_and_input_bound(waiting_ms, monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(time, "perf_counter", clock)
+    model = nn.Sequential(Slow(clock, 10, 2), Slow(clock, 10, 40))
+    optimizer = torch.optim.SGD(model.parameters())
+    with gradsift.profile(model, optimizer):
+        for step in range(20):
+            clock.now += waiting_ms / 1e3 * (step >= 4)
+            F.mse_loss(model(torch.randn(4)), torch.ones(4)).backward()
+            optimizer.step()
+    assert the("costly_backward") == ("info", ("1",), 2)
+    if waiting_ms:
+        assert the("input_bound") == ("info", (), 4)
+    else:
+        assert "input_bound" not in [finding.kind for finding in findings()]
