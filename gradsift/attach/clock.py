@@ -55,9 +55,11 @@ class Clock:
 
     def fetch(self, tensor: Tensor, *, fresh: bool = False) -> Tensor:
         """A copy on the host. A `fresh` tensor, which nothing else will change, need not be one."""
+        if tensor.is_cpu:
+            return tensor if fresh else tensor.detach().clone()
         # Our stamps say nothing about a second device, so a copy from one has to wait.
         ahead = tensor.is_cuda and tensor.device == self._anchor.device
-        return tensor.detach().to("cpu", non_blocking=ahead, copy=not fresh)
+        return tensor.detach().to("cpu", non_blocking=ahead)
 
     def _event(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)

@@ -21,12 +21,12 @@ from gradsift.records import Floats
 
 SAMPLE = 4096
 # A float32 sum on the CPU drifts as it grows, by 0.3% at 40M elements, so long ones go in pieces.
-_PIECE = 1 << 20
+_LONG = 1 << 17
 _SHORT = 1 << 13
 # Below this, float32 squares may have underflowed.
 _TINY = 1e-15
 
-#: Gives a flat array of float64 or complex128.
+#: Gives a flat array.
 Values = Callable[[], NDArray[Any]]
 
 
@@ -75,19 +75,25 @@ def _long_norm(tensor: Tensor, least: torch.dtype) -> float:
         strides = tensor.stride()
         tensor = tensor.permute(sorted(range(tensor.dim()), key=lambda dim: -strides[dim]))
     flat = tensor.reshape(-1)
-    widen = flat.element_size() < least.itemsize
-    # A piece that has to be copied is kept small.
-    size = _SHORT * 2 if widen else _PIECE
-    total = 0.0
-    for piece in flat.split(size) if flat.numel() > size else (flat,):
-        wide = piece.to(least) if widen else piece
-        total += torch.dot(wide, wide).item()
-    return math.sqrt(total)
+    if flat.element_size() < least.itemsize:  # Widening copies, so it goes piece by piece.
+        wide = (piece.to(least) for piece in flat.split(2 * _SHORT))
+        return math.sqrt(sum(torch.dot(piece, piece).item() for piece in wide))
+    if flat.numel() <= _LONG:
+        return math.sqrt(torch.dot(flat, flat).item())
+    whole = flat.numel() - flat.numel() % _SHORT
+    rows = torch.linalg.vector_norm(flat[:whole].view(-1, _SHORT), dim=1)
+    return math.hypot(
+        *rows.tolist(), _long_norm(flat[whole:], least) if whole < flat.numel() else 0
+    )
 
 
 def later(fetched: Tensor) -> Values:
-    wide = torch.complex128 if fetched.is_complex() else torch.float64
-    return lambda: fetched.to(wide).resolve_conj().numpy().reshape(-1)
+    def values() -> NDArray[Any]:
+        # NumPy has no bfloat16.
+        wide = fetched if fetched.element_size() >= 4 else fetched.float()
+        return wide.numpy(force=True).reshape(-1)
+
+    return values
 
 
 class Sampler:

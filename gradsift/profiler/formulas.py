@@ -1,78 +1,83 @@
-"""The statistics of one parameter, from its elements or a sample of them. Pure.
+"""The statistics of parameters, from their elements or samples of them. Pure.
 
-`docs/profiling.md` says how to read them. A statistic that is undefined is left out.
+The parameters' elements stand one after another in flat arrays, so that many small parameters
+cost no more than one large one. `docs/profiling.md` says how to read the results.
 """
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gradsift.records import MAGNITUDE_EDGES, Floats
+from gradsift.records import MAGNITUDE_BINS, MAGNITUDE_EDGES, Flags, Floats
 
-_Elements = NDArray[Any]
+Elements = NDArray[Any]
 # Over readings, which are fewer than steps.
 _NOISE_DECAY = 0.9
 
 
-def _dot(first: _Elements, second: _Elements) -> float:
-    if first.dtype.kind == "c":
-        first, second = first.view(np.float64), second.view(np.float64)
-    # Not BLAS, whose threads would go on spinning beside torch's.
-    return float(np.einsum("i,i", first, second))
+class Result(NamedTuple):
+    values: Floats
+    #: False where the statistic has no meaning, as a zero vector's cosine has none.
+    defined: Flags | bool = True
 
 
-@dataclass
-class Noise:
-    """Two gradients in a row share their signal, and differ by their noise."""
+class Segments:
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self.lengths = np.array(lengths)
+        self.starts = self.lengths.cumsum() - self.lengths
 
-    signal: float = 0.0
-    noise: float = 0.0
+    def sum(self, elements: Elements) -> Floats:
+        return np.add.reduceat(elements, self.starts, dtype=float)
 
-    def add(self, now: _Elements, last: _Elements) -> float | None:
-        """Take in a pair, and give the signal-to-noise ratio so far."""
-        difference = now - last
-        signal, noise = _dot(now, last), _dot(difference, difference) / 2
-        if not math.isfinite(signal + noise):
-            return math.nan
-        self.signal = _NOISE_DECAY * self.signal + signal
-        self.noise = _NOISE_DECAY * self.noise + noise
-        if not self.noise:
-            return math.inf if self.signal else None
-        return max(0.0, self.signal) / self.noise
-
-
-def of_pair(now: _Elements, last: _Elements, noise: Noise) -> dict[str, float | None]:
-    lengths = math.sqrt(_dot(now, now)) * math.sqrt(_dot(last, last))
-    return {
-        "cosine": min(max(_dot(now, last) / lengths, -1.0), 1.0) if lengths else None,
-        "repeated": np.count_nonzero(np.abs(now - last) <= 0.01 * np.abs(last)) / len(now),
-        "snr": noise.add(now, last),
-    }
+    def dot(self, first: Elements, second: Elements) -> Floats:
+        return self.sum((first * second.conj()).real)
 
 
 def of_update(
-    gradient: _Elements, change: _Elements, size: int, weight_norm: float
-) -> dict[str, float | None]:
-    spread = size / len(change)
+    parts: Segments, gradient: Elements, before: Elements, after: Elements, sizes: Floats
+) -> dict[str, Result]:
+    spread = sizes / parts.lengths
+    change = after - before
     pushed = gradient != 0
-    count = np.count_nonzero(pushed)
+    count, weight = parts.sum(pushed), parts.dot(before, before)
     return {
-        "density": count / len(gradient),
-        "update_ratio": math.sqrt(_dot(change, change) * spread) / weight_norm
-        if weight_norm
-        else None,
-        "loss_decrease": -_dot(gradient, change) * spread,
-        "stuck": np.count_nonzero(pushed & (change == 0)) / count if count else None,
+        "weight_norm": Result(np.sqrt(weight * spread)),
+        "density": Result(count / parts.lengths),
+        "update_ratio": Result(np.sqrt(parts.dot(change, change) / weight), weight != 0),
+        "loss_decrease": Result(-parts.dot(gradient, change) * spread),
+        "stuck": Result(parts.sum(pushed & (change == 0)) / count, count != 0),
     }
 
 
-def histogram(gradient: _Elements) -> Floats:
-    """The share of elements in each bin of `MAGNITUDE_EDGES`. Those not finite are in none."""
-    magnitudes = np.abs(gradient[np.isfinite(gradient)])
-    bins = np.searchsorted(MAGNITUDE_EDGES[1:], magnitudes)
-    return np.bincount(bins, minlength=len(MAGNITUDE_EDGES) - 1) / len(gradient)
+def of_pair(
+    parts: Segments, now: Elements, last: Elements, sums: Floats
+) -> tuple[dict[str, Result], Floats]:
+    """Also takes the running sums of signal and of noise, and gives the new ones.
+
+    Two gradients in a row share their signal, and differ by their noise.
+    """
+    distance = np.abs(now - last)
+    product = parts.dot(now, last)
+    lengths = np.sqrt(parts.dot(now, now)) * np.sqrt(parts.dot(last, last))
+    signal, noise = newer = _NOISE_DECAY * sums + [product, parts.dot(distance, distance) / 2]
+    found = {
+        "cosine": Result(np.clip(product / lengths, -1, 1), lengths != 0),
+        "repeated": Result(parts.sum(distance <= 0.01 * np.abs(last)) / parts.lengths),
+        "snr": Result(np.maximum(signal, 0) / noise, (signal != 0) | (noise != 0)),
+    }
+    return found, np.where(np.isfinite(signal + noise), newer, sums)
+
+
+def histograms(parts: Segments, gradient: Elements) -> Floats:
+    """A row of shares for each parameter. An element that is not finite is in no bin."""
+    finite = np.isfinite(gradient)
+    bins = np.searchsorted(MAGNITUDE_EDGES[1:], np.abs(gradient[finite]))
+    rows = np.arange(len(parts.lengths)).repeat(parts.lengths)[finite]
+    counts = np.bincount(
+        rows * MAGNITUDE_BINS + bins, minlength=len(parts.lengths) * MAGNITUDE_BINS
+    )
+    return counts.reshape(-1, MAGNITUDE_BINS) / parts.lengths[:, None]

@@ -29,6 +29,7 @@ def read_heads(
 
 def store_heads(attention: Attention, values: tensors.Values, draft: Draft, width: int) -> None:
     heads = values().reshape(attention.heads, -1)
+    heads = heads.astype(np.promote_types(heads.dtype, float))
     heads = heads[heads.any(axis=1)]  # A head with no gradient has no direction.
     if len(heads) > 1:
         products = np.einsum("in,jn->ij", heads, heads.conj()).real

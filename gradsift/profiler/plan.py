@@ -14,7 +14,7 @@ Detail = Literal["light", "standard", "full"]
 _READ_EVERY = 10
 # A prime, so that timed steps do not fall in with evaluation or checkpoints.
 _TIME_EVERY = 29
-_KERNEL_STEPS = (1, 65, 505)
+_KERNEL_STEPS = (1, 105)
 # The first steps are measured densely, for the sake of short runs. They also show what that costs.
 _OPENING = 50
 # The share of the run that sampled statistics and timed steps may take before they are thinned.

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,10 +15,13 @@ from gradsift.attach.draft import Draft
 from gradsift.attach.target import Target
 from gradsift.attach.tensors import Values
 from gradsift.profiler import formulas, heads
+from gradsift.profiler.formulas import Elements, Result, Segments
 from gradsift.profiler.plan import Depth
-from gradsift.records import MAGNITUDE_BINS, Floats
+from gradsift.records import MAGNITUDE_BINS, Floats, Integers
 
 _DECAY = 0.99
+# Elements that are worked on together: few enough for the float64 copies to stay in the cache.
+_BATCH = 1 << 15
 
 
 @dataclass
@@ -32,14 +34,13 @@ class _Reading:
     #: What the gradients are still multiplied by: a fused optimizer unscales them itself.
     scale: Tensor | float
     gradients: list[Values] = field(default_factory=list)
-    weight_norms: Callable[[], Floats] | None = None
     weights_before: list[Values] = field(default_factory=list)
     weights_after: list[Values] = field(default_factory=list)
     heads: list[tuple[Attention, Values]] = field(default_factory=list)
 
 
 class Statistics:
-    """Norms are of whole tensors. Unless `exact`, the rest uses a fixed sample of each."""
+    """Gradient norms are of whole tensors. Unless `exact`, the rest uses a fixed sample of each."""
 
     def __init__(self, target: Target, clock: Clock, *, exact: bool) -> None:
         self._target = target
@@ -51,9 +52,9 @@ class Statistics:
         self._reading: _Reading | None = None
         # Moving averages of the norm, and of its square.
         self._averages = np.full((2, self._width), np.nan)
-        # Each parameter's last kept gradient: its step, its values and its loss scale.
-        self._kept: dict[int, tuple[int, Values, float]] = {}
-        self._noise: dict[int, formulas.Noise] = defaultdict(formulas.Noise)
+        # Each parameter's last kept gradient, with its step.
+        self._kept: dict[int, tuple[int, Elements]] = {}
+        self._noise = np.zeros((2, self._width))
 
     def before_update(self, optimizer: int, depth: Depth) -> None:
         parameters = self._target.parameters
@@ -73,7 +74,6 @@ class Statistics:
             reading.gradients = [self._sampler.take(gradient) for gradient in gradients.values()]
         if depth >= Depth.STATISTICS:
             weights = [parameters[number] for number in gradients]
-            reading.weight_norms = tensors.norms(weights, self._clock, exact=self._exact)
             reading.weights_before = [self._sampler.take(weight) for weight in weights]
             if self._attention is None:  # Only now do lazy modules have their shapes.
                 self._attention = find_attention(self._target)
@@ -94,15 +94,19 @@ class Statistics:
         self._sampler = tensors.Sampler(self._clock)
 
     def _store(self, reading: _Reading, draft: Draft) -> None:
+        scale = float(reading.scale)
+        gradients = [values() for values in reading.gradients]
         with np.errstate(all="ignore"):
-            scale = float(reading.scale)
             self._store_norms(reading.numbers, reading.norms() / scale, draft)
-            if reading.weight_norms is not None:
-                self._store_rest(reading, reading.weight_norms(), scale, draft)
+            if scale != 1:
+                gradients = [_joined([gradient]) / scale for gradient in gradients]
+            for batch in _batches(gradients) if reading.depth >= Depth.STATISTICS else ():
+                self._store_updates(reading, batch, gradients[batch], draft)
+                self._store_pairs(reading.numbers[batch], gradients[batch], draft)
             for attention, values in reading.heads:
                 heads.store_heads(attention, values, draft, len(self._target.modules))
-        for number, values in zip(reading.numbers, reading.gradients, strict=False):
-            self._kept[number] = (draft.step, values, scale)
+        for number, gradient in zip(reading.numbers, gradients, strict=False):
+            self._kept[number] = (draft.step, gradient)
 
     def _store_norms(self, numbers: list[int], norms: Floats, draft: Draft) -> None:
         """An average starts at its first value. One that is not finite leaves it as it was."""
@@ -112,24 +116,53 @@ class Statistics:
         draft.row("grad_norm", self._width).set(numbers, norms)
         draft.row("grad_norm_ema", self._width).set(numbers, self._averages[0, numbers])
 
-    def _store_rest(
-        self, reading: _Reading, weight_norms: Floats, scale: float, draft: Draft
+    def _store_updates(
+        self, reading: _Reading, batch: slice, gradients: list[Elements], draft: Draft
     ) -> None:
-        for position, number in enumerate(reading.numbers):
-            size = self._target.parameters[number].numel()
-            gradient = reading.gradients[position]() / scale
-            change = reading.weights_after[position]() - reading.weights_before[position]()
-            found = formulas.of_update(gradient, change, size, weight_norms[position])
-            found["weight_norm"] = weight_norms[position]
-            found["fisher"] = self._averages[1, number] / size
-            if number in self._kept and self._kept[number][0] == draft.step - 1:
-                _, last, last_scale = self._kept[number]
-                found |= formulas.of_pair(gradient, last() / last_scale, self._noise[number])
-            for name, value in found.items():
-                if value is not None:
-                    draft.row(name, self._width).set(number, value)
-            if reading.depth is Depth.HISTOGRAM:
-                shares = formulas.histogram(gradient)
-                filled = np.flatnonzero(shares)
-                row = draft.row("histogram", self._width * MAGNITUDE_BINS)
-                row.set(number * MAGNITUDE_BINS + filled, shares[filled])
+        numbers = np.array(reading.numbers[batch])
+        parts, gradient = Segments([len(part) for part in gradients]), _joined(gradients)
+        sizes = np.array(
+            [self._target.parameters[n].numel() for n in reading.numbers[batch]], float
+        )
+        before = _joined([values() for values in reading.weights_before[batch]])
+        after = _joined([values() for values in reading.weights_after[batch]])
+        found = formulas.of_update(parts, gradient, before, after, sizes)
+        self._put(found | {"fisher": Result(self._averages[1, numbers] / sizes)}, numbers, draft)
+        if reading.depth is Depth.HISTOGRAM:
+            shares = formulas.histograms(parts, gradient)
+            rows, bins = shares.nonzero()
+            row = draft.row("histogram", self._width * MAGNITUDE_BINS)
+            row.set(numbers[rows] * MAGNITUDE_BINS + bins, shares[rows, bins])
+
+    def _store_pairs(self, numbers: list[int], gradients: list[Elements], draft: Draft) -> None:
+        pairs = [
+            (number, gradient, kept[1])
+            for number, gradient in zip(numbers, gradients, strict=True)
+            if (kept := self._kept.get(number)) and kept[0] == draft.step - 1
+        ]
+        if pairs:
+            paired, now, last = zip(*pairs, strict=True)
+            parts, columns = Segments([len(part) for part in now]), np.array(paired)
+            found, self._noise[:, columns] = formulas.of_pair(
+                parts, _joined(now), _joined(last), self._noise[:, columns]
+            )
+            self._put(found, columns, draft)
+
+    def _put(self, found: dict[str, Result], numbers: Integers, draft: Draft) -> None:
+        for name, (values, defined) in found.items():
+            row = draft.row(name, self._width)
+            row.values[numbers], row.measured[numbers] = np.where(defined, values, np.nan), defined
+
+
+def _joined(parts: Sequence[Elements]) -> Elements:
+    is_complex = any(part.dtype.kind == "c" for part in parts)
+    return np.concatenate(parts, dtype=complex if is_complex else float)
+
+
+def _batches(parts: Sequence[Elements]) -> Iterator[slice]:
+    start = size = 0
+    for end, part in enumerate(parts, 1):
+        size += len(part)
+        if size >= _BATCH or end == len(parts):
+            yield slice(start, end)
+            start, size = end, 0

@@ -20,7 +20,7 @@ from gradsift.store import documents, schema
 from gradsift.store.arrays import pack_flags, pack_series
 from gradsift.store.database import checkpoint, explained, open_for_writing
 
-_COMMIT_EVERY_S = 1.0
+_COMMIT_EVERY_S = 1.5
 # Bounds memory while the database cannot be written.
 _MAX_WAITING = 100_000
 

@@ -13,7 +13,7 @@ def norms(values, exact):
 
 
 @pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize("size", [100, 20_000])
+@pytest.mark.parametrize("size", [100, 8000, 20_000, 1_000_003])
 @pytest.mark.parametrize(
     ("value", "dtype"),
     [(1e20, torch.float32), (1e-25, torch.float32), (6e4, torch.float16), (0.0, torch.float32)],
