@@ -1,5 +1,7 @@
-"""Ways of watching a run. Each is a generator that attaches, yields a function to call with the
-step's number and loss, and then detaches. The others log at every step, as gradsift does."""
+"""Ways of watching a run. Each gives a function to call after a step, with its number and loss.
+
+The peers log at every step, as gradsift does.
+"""
 
 import contextlib
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from gradsift.errors import StoreError
-from gradsift.store.schema import REVISION, VERSION_TABLE
+from gradsift.store.schema import REVISION, VERSION_TABLE, metadata
 
 Location = str | os.PathLike[str] | None
 
@@ -24,6 +24,9 @@ _ANOTHER = "Name another file with --db or db=."
 _LOCK_WAIT_S = 10.0
 # Alembic keeps the migration under way in module-level state.
 _migrating = threading.Lock()
+_version = sa.Table(
+    VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.String(32), primary_key=True)
+)
 
 
 def locate(db: Location) -> Path:
@@ -94,9 +97,7 @@ def _revision(connection: sa.Connection, path: Path) -> str | None:
         return None
     if VERSION_TABLE not in tables:
         raise StoreError(f"{path} is another program's database, not gradsift's. {_ANOTHER}")
-    revision = str(
-        connection.scalar(sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE)))
-    )
+    revision = str(connection.scalar(sa.select(_version)))
     if revision > REVISION:
         raise StoreError(f"{path} was written by a newer gradsift. Upgrade gradsift to open it.")
     return revision
@@ -150,7 +151,7 @@ def open_for_writing(path: Path) -> sa.Engine:
     try:
         with explained(path):
             if revision != REVISION:
-                _migrate(engine, path)
+                _bring_up_to_date(engine, path)
             _use_wal(engine)
     except BaseException:
         engine.dispose()
@@ -158,17 +159,27 @@ def open_for_writing(path: Path) -> sa.Engine:
     return engine
 
 
-def _migrate(engine: sa.Engine, path: Path) -> None:
-    # Alembic is slow to import, and most runs never need it.
+def _bring_up_to_date(engine: sa.Engine, path: Path) -> None:
+    with engine.begin() as connection:
+        # Checked again under the write lock: another process may have come first.
+        revision = _revision(connection, path)
+        if revision is None:
+            # The migrations give the same, but importing Alembic would hold up the first step.
+            metadata.create_all(connection)
+            _version.create(connection)
+            connection.execute(sa.insert(_version), {"version_num": REVISION})
+        elif revision != REVISION:
+            migrate(connection)
+
+
+def migrate(connection: sa.Connection) -> None:
     from alembic import command
     from alembic.config import Config
 
-    with _migrating, engine.begin() as connection:
-        # Checked again under the write lock: another process may have come first.
-        if _revision(connection, path) != REVISION:
-            config = Config(attributes={"connection": connection})
-            config.set_main_option("script_location", "gradsift.store:migrations")
-            command.upgrade(config, "head")
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "gradsift.store:migrations")
+    with _migrating:
+        command.upgrade(config, "head")
 
 
 def _use_wal(engine: sa.Engine) -> None:

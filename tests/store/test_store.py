@@ -74,7 +74,11 @@ def test_metrics_keep_nan_and_infinity(db):
     )
 
 
-def test_the_migrations_build_the_schema_in_wal_mode(db):
+@pytest.mark.parametrize("migrated", [False, True])
+def test_the_migrations_and_a_new_database_have_the_same_schema_in_wal_mode(db, migrated):
+    if migrated:
+        with sa.create_engine(f"sqlite:///{db}", poolclass=sa.NullPool).begin() as connection:
+            database.migrate(connection)
     stored(db)
     assert sql(db, "PRAGMA journal_mode") == [("wal",)]
     with database.reading(db) as connection:
