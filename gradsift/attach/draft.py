@@ -19,7 +19,7 @@ class Draft:
     step: int
     started: Stamp
     ended: Stamp | None = None
-    gap: Gap | None = None
+    gaps: list[Gap] = field(default_factory=list)
     overhead_s: float = 0.0
     #: The optimizers that have updated in it, and the stretches of time that they took.
     updated: set[int] = field(default_factory=set)
@@ -42,7 +42,10 @@ class Draft:
     def wall_s(self) -> float:
         """Without evaluation, which is not training time."""
         assert self.ended is not None
-        return self.ended.since(self.started) - (self.gap.evaluation_s() if self.gap else 0.0)
+        return self.ended.since(self.started) - self._evaluation_s()
+
+    def _evaluation_s(self) -> float:
+        return sum(gap.evaluation_s() for gap in self.gaps)
 
     def optimizer_s(self) -> float:
         return sum(end.since(start) for start, end in self.updates)
@@ -51,10 +54,10 @@ class Draft:
         for job in self.jobs:
             job(self)
         self.jobs.clear()
-        if self.gap is not None and (data_s := self.gap.data_s()) is not None:
-            self.columns["data_ms"] = 1e3 * data_s
-        if self.gap is not None and self.gap.evaluation:
-            self.columns["eval_ms"] = 1e3 * self.gap.evaluation_s()
+        if waits := [data_s for gap in self.gaps if (data_s := gap.data_s()) is not None]:
+            self.columns["data_ms"] = 1e3 * sum(waits)
+        if evaluation_s := self._evaluation_s():
+            self.columns["eval_ms"] = 1e3 * evaluation_s
         step = Step(
             step=self.step,
             wall_ms=1e3 * self.wall_s(),

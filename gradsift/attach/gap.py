@@ -1,4 +1,4 @@
-"""Watches the time between an update and the next training forward pass.
+"""Watches the time from an update, or a micro-batch, to the next training forward pass.
 
 What is not evaluation there is time spent waiting for data. The watch stops listening as that
 forward pass begins.
@@ -44,14 +44,15 @@ class GapWatch:
         self._evaluating: nn.Module | None = None
         self._listener = ModuleListener(self._on_enter, self._on_leave)
 
-    def open(self) -> Gap | None:
+    def open(self, gaps: list[Gap]) -> None:
+        """Begin a gap, and add it to a step's."""
         self.remove()
         if self._target.compiled:
-            return None
+            return
         self._thread = threading.get_ident()
         self._listener.start()
         self._gap = Gap(self._clock.stamp())
-        return self._gap
+        gaps.append(self._gap)
 
     def remove(self) -> None:
         self._listener.stop()

@@ -13,6 +13,7 @@ from gradsift.attach.graph import Op
 #: What `out += x` becomes when `out` is a view. So does `out *= x`, which only a run tells apart.
 IN_PLACE = "torch::autograd::CopySlices"
 _ADDS = ("AddBackward0", IN_PLACE)
+_SEARCHES = 10
 
 #: An op, and one of its slots.
 Edge = tuple[int, int]
@@ -42,7 +43,7 @@ def find_residuals(
     ops: Sequence[Op],
     calls: Sequence[Call],
     layers: Container[int],
-    is_scalar: Callable[[int], bool],
+    may_join: Callable[[int], bool],
 ) -> list[Residual]:
     """The outermost residual connections whose branch can be dropped, latest first."""
     by_sequence = {op.sequence: index for index, op in enumerate(ops)}
@@ -58,12 +59,18 @@ def find_residuals(
 
     found = []
     inside: set[int] = set()
+    # In a recurrent loop each add leads back to the start, which would take quadratic time.
+    budget = _SEARCHES * len(ops)
     for join, op in enumerate(ops):
         if op.name not in _ADDS or len(op.slots) != 2 or len(set(op.inputs)) != 2:
             continue
-        if join in inside or is_scalar(join) or (split := _split(ops, join)) is None:
+        if join in inside or budget < 0 or not may_join(join):
             continue
-        fork, skip, branch = split
+        fork, reached = _fork(ops, join)
+        budget -= len(reached)
+        if fork is None or ops[fork].parameter is not None:
+            continue
+        skip, branch = _sides(ops, fork, reached)
         # A skip path is an identity or one projection. Ties come from hand-written activations.
         if skip.heavy > 1 or skip.heavy == branch.heavy:
             continue
@@ -100,35 +107,32 @@ def only_through(ops: Sequence[Op], residuals: Sequence[Residual]) -> dict[int, 
     return parameters
 
 
-def _split(ops: Sequence[Op], join: int) -> tuple[int, _Side, _Side] | None:
-    """The fork, the cheaper side and the costlier side of an add, if its inputs have a fork."""
+def _fork(ops: Sequence[Op], join: int) -> tuple[int | None, dict[int, set[int]]]:
+    """The latest op that both inputs of an add come from, and which slots reach each op so far."""
     reached = {below: {slot} for slot, below in enumerate(ops[join].inputs)}
     frontier = sorted(reached)
-    passed: list[int] = []
     while frontier:
-        fork = heapq.heappop(frontier)
-        if len(reached[fork]) == 2:
-            break
-        passed.append(fork)
-        for below in ops[fork].inputs:
+        index = heapq.heappop(frontier)
+        if len(reached[index]) == 2:
+            return index, reached
+        for below in ops[index].inputs:
             if below not in reached:
                 heapq.heappush(frontier, below)
-            reached.setdefault(below, set()).update(reached[fork])
-    else:
-        return None
-    if ops[fork].parameter is not None:
-        return None
+            reached.setdefault(below, set()).update(reached[index])
+    return None, reached
 
+
+def _sides(ops: Sequence[Op], fork: int, reached: dict[int, set[int]]) -> list[_Side]:
+    """The two ways from a join to its fork, the cheaper first."""
     dependent = {fork}
-    for index in reversed(passed):
+    for index in sorted(reached, reverse=True):
         if not dependent.isdisjoint(ops[index].inputs):
             dependent.add(index)
     sides = []
     for slot in (0, 1):
         members = frozenset(index for index in dependent if reached[index] == {slot})
         sides.append(_Side(slot, members, sum(ops[index].heavy for index in members)))
-    skip, branch = sorted(sides, key=lambda side: side.heavy)
-    return fork, skip, branch
+    return sorted(sides, key=lambda side: side.heavy)
 
 
 def _tail(ops: Sequence[Op], last: int, branch: Container[int], uses: Counter[int]) -> list[int]:

@@ -169,7 +169,14 @@ class Run:
         self._latest = self._open
         self._gaps.remove()
         ending = self._guarded(self._on_backward, list(internals.tensors_in(tensors)))
-        return None if ending is None else functools.partial(self._guarded, ending)
+        return functools.partial(self._guarded, self._end_backward, ending)
+
+    def _end_backward(self, ending: Callable[[], None] | None) -> None:
+        if ending is not None:
+            ending()
+        # Another micro-batch may follow. The first step has no gaps: its time is mostly set-up.
+        if self._open.gaps and not self._marks and not internals.in_backward():
+            self._gaps.open(self._open.gaps)
 
     def _draft_for(self, optimizer: int) -> Draft:
         # A later-listed optimizer may update just before the first one, or just after it.
@@ -177,6 +184,7 @@ class Run:
         return held if held is not None and optimizer not in held.updated else self._open
 
     def _begin_update(self, optimizer: int) -> bool:
+        self._gaps.remove()
         # Under a gradient scaler, a fused optimizer is called even when it will change nothing.
         overflow = getattr(self._target.optimizers[optimizer], "found_inf", None)
         later = self._clock.lags and optimizer == 0 and not self._needs_true_step
@@ -216,8 +224,8 @@ class Run:
             self._held, self._open = draft, Draft(draft.step + 1, draft.ended)
         if self._held is not None and len(self._held.updated) == len(self._hooks):
             self._release_held()
-        if not self._ended and (optimizer == 0 or self._latest is not self._open):
-            self._open.gap = self._gaps.open()
+        if not self._ended:
+            self._gaps.open(self._open.gaps)
 
     def _release_held(self) -> None:
         draft, self._held = self._held, None

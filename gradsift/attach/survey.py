@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from gradsift.attach import internals
@@ -61,9 +61,14 @@ class Survey:
         if not self.calls.calls:
             return None
         ops, nodes = walk(roots, self._target)
-        residuals = find_residuals(
-            ops, self.calls.calls, self._layers, lambda op: internals.yields_scalar(nodes[op])
-        )
+
+        def may_join(op: int) -> bool:
+            # Losses are summed as scalars, and a recurrent layer's gates only look like joins.
+            owner = self.calls.owner(ops[op].sequence or 0)
+            recurrent = owner is not None and isinstance(self._target.modules[owner], nn.RNNBase)
+            return not recurrent and not internals.yields_scalar(nodes[op])
+
+        residuals = find_residuals(ops, self.calls.calls, self._layers, may_join)
         seen = Pass(ops, residuals, internals.in_backward(), nodes)
         for residual in residuals:
             if ops[residual.join].name == IN_PLACE:

@@ -138,7 +138,8 @@ class AppliedRun(Run):
         self._plan(self._open.step)
         BACKWARD.listen(self._begin_backward)
         self._open.started = self._clock.stamp()
-        self._open.gap = self._gaps.open()
+        self._open.gaps.clear()
+        self._gaps.open(self._open.gaps)
 
     @classmethod
     def _refuse_second(cls, target: Target) -> None:

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import gradsift
+from gradsift.attach import residuals
 from gradsift.store import locate, read_run
 from tests import zoo
 from tests.zoo import ZOO, Animal
@@ -90,3 +91,38 @@ def test_only_branches_that_can_be_dropped_cleanly_count(wiring):
             return self.head(wire(self, self.embed(ids)))
 
     assert [branch.name for branch in surveyed(Animal(Net, zoo.tokens)).branches] == expected
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_the_search_for_branches_stays_linear_in_a_long_recurrent_loop(by_hand, monkeypatch):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.mix = nn.Linear(4, 4), nn.Linear(4, 4)
+            self.rnn, self.cell = nn.GRU(4, 4), nn.GRUCell(4, 4)
+
+        def forward(self, x):
+            x = self.stem(x)
+            x, state = x + self.mix(x), None
+            if not by_hand:
+                return self.rnn(x)[0]
+            for row in x:
+                state = self.cell(row, state)
+            return state
+
+    real, visited = residuals._fork, []
+
+    def counted(ops, join):
+        fork, reached = real(ops, join)
+        visited.append(len(reached) / len(ops))
+        return fork, reached
+
+    monkeypatch.setattr(residuals, "_fork", counted)
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters())
+    with gradsift.profile(model, optimizer):
+        model(torch.randn(200, 1, 4)).sum().backward()
+        optimizer.step()
+    assert 0 < sum(visited) <= 11
+    if not by_hand:
+        assert [branch.name for branch in read_run(locate(None)).model.branches] == ["mix"]

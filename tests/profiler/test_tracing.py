@@ -71,13 +71,14 @@ def test_each_module_is_booked_its_own_time(clock):
                 model(torch.ones(4))
             for _ in range(2):
                 loss(model(torch.ones(4))).sum().backward()
+                clock.now += 0.003  # After the first micro-batch, this is a wait for the second.
             optimizer.step()
     stored = gradsift.load()
     times = stored.frame("timings").set_index("layer")[["forward_ms", "backward_ms"]].round(6)
     assert times.loc[["0", "1", "1.inner"]].values.tolist() == [[2, 40], [6, 80], [10, 120]]
     assert times.sum().tolist() == [18, 240]
     steps = stored.frame("steps").round(6)
-    assert steps.loc[1:, ["wall_ms", "data_ms", "eval_ms"]].values.tolist() == [[269, 7, 518]] * 3
+    assert steps.loc[1:, ["wall_ms", "data_ms", "eval_ms"]].values.tolist() == [[275, 10, 518]] * 3
     assert steps.loc[2, ["backward_ms", "unplaced_ms"]].tolist() == [244, 4]
 
 
