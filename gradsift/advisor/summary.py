@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from gradsift.advisor.comparison import applied_policy
 from gradsift.advisor.findings import diagnose
 from gradsift.advisor.kernels import LayerKernels, summarize_kernels
-from gradsift.advisor.layers import LayerSummary, module_times, summarize
+from gradsift.advisor.layers import LayerSummary, summarize
 from gradsift.advisor.recommendation import recommend
 from gradsift.policy import Policy
 from gradsift.records import Finding, RunData, RunInfo
@@ -82,15 +84,23 @@ def _step_time(data: RunData) -> StepTime | None:
     if not data.steps:
         return None
     ordinary = [step for step in data.steps if not step.traced] or data.steps
-    times = module_times(data).values()
+    step_ms = statistics.median(step.wall_ms - step.overhead_ms for step in ordinary)
+    timed = [step for step in data.steps if step.backward_ms and step.wall_ms > step.overhead_ms]
+
+    def scaled(values: Iterable[float | None]) -> float | None:
+        """As shares of their own steps, or on a drifting machine parts exceed the whole."""
+        pairs = zip(values, timed, strict=True)
+        return _median(step_ms * (ms or 0.0) / (s.wall_ms - s.overhead_ms) for ms, s in pairs)
+
+    forward = data.series["forward_ms"].at(np.array([step.step for step in timed], np.int64))
     overhead = sum(step.overhead_ms for step in data.steps)
     rest = sum(step.wall_ms for step in data.steps) - overhead
     return StepTime(
-        step_ms=statistics.median(step.wall_ms - step.overhead_ms for step in ordinary),
+        step_ms=step_ms,
         data_ms=_median(step.data_ms for step in ordinary),
-        forward_ms=sum(time.forward for time in times) if times else None,
-        backward_ms=_median(step.backward_ms for step in data.steps),
-        unplaced_ms=_median(step.unplaced_ms for step in data.steps),
+        forward_ms=scaled(np.nansum(forward.values, axis=1).tolist()),
+        backward_ms=scaled(step.backward_ms for step in timed),
+        unplaced_ms=scaled(step.unplaced_ms for step in timed),
         optimizer_ms=_median(step.optimizer_ms for step in ordinary),
         overhead=(overhead + data.info.writer_ms) / rest if rest > 0 else 0.0,
     )

@@ -153,3 +153,14 @@ def test_a_policy_written_by_hand_is_priced_on_the_profile(runs_db):
     faster = dataclasses.replace(read_run(runs_db, 3), policy=by_hand)
     assert 0 < advisor.compare(read_run(runs_db, 1), faster).predicted_saving < 0.5
     assert advisor.compare(read_run(runs_db, 2), faster).predicted_saving is None
+
+
+def test_a_steps_parts_do_not_exceed_it_when_the_timed_steps_were_slow(runs_db):
+    data = read_run(runs_db, 1)
+    slow = {"wall_ms": 300.0, "backward_ms": 180.0, "unplaced_ms": 30.0}
+    steps = [
+        s._replace(overhead_ms=0.0, **(slow if s.backward_ms else {"wall_ms": 100.0}))
+        for s in data.steps
+    ]
+    time = advisor.report(dataclasses.replace(data, steps=steps)).time
+    assert (time.step_ms, time.backward_ms, time.unplaced_ms) == pytest.approx((100, 60, 10))

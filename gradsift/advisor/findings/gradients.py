@@ -26,7 +26,8 @@ def nonfinite(run: Evidence) -> Finding | None:
         "error",
         f"Gradients were NaN or infinite at step {hits.first_step}, and at {rows.sum()} of "
         f"{len(norms.steps)} steps.",
-        "Check that step's batch and the last layer listed; try a lower learning rate.",
+        "Check that step's batch and the last layer listed, or try a lower learning rate. "
+        "Clipping by norm spreads one layer's NaN to all.",
     )
 
 
