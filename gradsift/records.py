@@ -169,6 +169,10 @@ class Series:
     def empty(cls, width: int) -> Series:
         return cls(np.empty(0, np.int64), np.empty((0, width)), np.empty((0, width), bool))
 
+    def nonfinite(self) -> Flags:
+        """Where a measured value is NaN or infinite."""
+        return self.measured & ~np.isfinite(self.values)
+
     def at(self, steps: Integers) -> Series:
         """The same series on other steps, unmeasured where it has no row."""
         shape = (len(steps), self.values.shape[1])

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from gradsift.advisor.costs import ANY_LENGTH, predict
 from gradsift.advisor.layers import LayerSummary, summarize
 from gradsift.advisor.proposals import PROPOSERS
@@ -89,7 +87,7 @@ def _obstacle(data: RunData) -> str | None:
 def _doubt(data: RunData, graph: Graph) -> str | None:
     """Why no rule should be trusted."""
     norms = data.series["grad_norm"]
-    broken = (norms.measured & ~np.isfinite(norms.values)).any(axis=1)
+    broken = norms.nonfinite().any(axis=1)
     if broken.any():
         first = norms.steps[broken][0]
         return f"Gradients were not finite at step {first}. Mend that before skipping anything."

@@ -61,6 +61,10 @@ class Clock:
         ahead = tensor.is_cuda and tensor.device == self._anchor.device
         return tensor.detach().to("cpu", non_blocking=ahead)
 
+    def keep(self, number: Tensor | float) -> Tensor | float:
+        """A setting that may be a tensor, as it is now. Read it later with `float`."""
+        return self.fetch(number) if isinstance(number, Tensor) else number
+
     def _event(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._anchor.device))

@@ -204,7 +204,7 @@ class Run:
     def _note_rate(self, draft: Draft) -> None:
         rate = self._target.optimizers[0].param_groups[0].get("lr")
         if rate is not None:
-            kept = self._clock.fetch(rate) if isinstance(rate, Tensor) else rate
+            kept = self._clock.keep(rate)
             draft.jobs.append(lambda done: done.columns.update(lr=float(kept)))
 
     def _mark(self, optimizer: int) -> None:

@@ -123,9 +123,9 @@ def statistic_map(data: RunData, name: str) -> go.Figure:
         return _empty(f"{statistic.title} has not been measured in this run.")
     layers = [_text(layer) for layer in data.model.columns_by_layer()]
     starts = _bin_starts(len(series.steps), max(20, min(_MOST_COLUMNS, _MOST_CELLS // len(layers))))
-    finite = np.isfinite(series.values)
-    values = _extremes(np.where(finite, series.values, np.nan), starts).T
-    broken = np.logical_or.reduceat(series.measured & ~finite, starts).T
+    nonfinite = series.nonfinite()
+    values = _extremes(np.where(nonfinite, np.nan, series.values), starts).T
+    broken = np.logical_or.reduceat(nonfinite, starts).T
 
     bar: dict[str, Any] = {
         "thickness": 12,

@@ -91,7 +91,7 @@ class ProfileRun(Run):
 
     def _on_clip(self, clip: Clip) -> None:
         size = self._clock.fetch(clip.size)
-        limit = self._clock.fetch(clip.limit) if isinstance(clip.limit, Tensor) else clip.limit
+        limit = self._clock.keep(clip.limit)
 
         def store(draft: Draft) -> None:
             bit = float(size) > float(limit)

@@ -17,7 +17,7 @@ _SPARSE = 0.05
 
 def nonfinite(run: Evidence) -> Finding | None:
     norms = run.series("grad_norm")
-    broken = norms.measured & ~np.isfinite(norms.values)
+    broken = norms.nonfinite()
     rows = broken.any(axis=1)
     # Later steps break every layer, so only the first says where it began.
     hits = run.hits(norms, broken & (rows.cumsum() == 1)[:, None])
