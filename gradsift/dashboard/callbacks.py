@@ -56,7 +56,8 @@ def create_dash(db: Path) -> Dash:
     )
     def follow(_: int, pathname: str | None, picked: str | None, shown: Any, listed: Any) -> Any:
         address: Any = no_update
-        if ctx.triggered_id == "run" and picked:
+        # Not by what triggered this call: Dash drops a choice's call if a poll overtakes it.
+        if picked and picked != str((shown or {}).get("run")):
             pathname = address = f"/runs/{picked}"
         runs: list[RunInfo] = []
         now: dict[str, Any] = {}

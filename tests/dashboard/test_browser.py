@@ -1,4 +1,5 @@
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,29 @@ def test_each_run_has_an_address(serve, page, runs_db):
     skipped = set(gradsift.load(runs_db).frame("skips")["layer"])
     expect(labels(page, "heat-map")).to_have_text(sorted(skipped, reverse=True))
     expect(page.locator("#times")).to_be_hidden()
+
+
+def test_a_choice_of_run_survives_being_overtaken_by_a_poll(serve, page, runs_db):
+    address = serve(runs_db)
+    page.goto(address)
+    expect(page.locator("#verdict")).to_contain_text("should save")
+    held = []
+
+    def hold_the_choice(route):
+        if held or "run.value" not in route.request.post_data_json["changedPropIds"]:
+            route.continue_()
+        else:
+            held.append(route)
+
+    page.route(re.compile("_dash-update-component"), hold_the_choice)
+    page.locator("#run").click()
+    page.get_by_role("option", name="2: baseline").click()
+    expect(page).to_have_url(f"{address}/runs/2")
+    expect(page.locator("#verdict")).to_contain_text("Nothing was skipped")
+    assert held
+    held[0].continue_()
+    page.go_back()
+    expect(page.locator("#verdict")).to_contain_text("should save")
 
 
 def test_an_empty_database_says_how_to_start_and_then_shows_a_run_live(serve, page):
