@@ -4,8 +4,8 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from gradsift.demo.sequence import HELD_OUT, run_demo
-from gradsift.demo.workload import FULL
+from gradsift.demo.sequence import run_demo
+from gradsift.demo.workload import FULL, HELD_OUT
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])

@@ -13,8 +13,18 @@ if _typing.TYPE_CHECKING:
     from gradsift.perforate import apply
     from gradsift.policy import Policy
     from gradsift.profiler import profile
+    from gradsift.trials import trial
 
-__all__ = ["GradsiftError", "GradsiftWarning", "Policy", "apply", "load", "profile", "recommend"]
+__all__ = [
+    "GradsiftError",
+    "GradsiftWarning",
+    "Policy",
+    "apply",
+    "load",
+    "profile",
+    "recommend",
+    "trial",
+]
 
 # Loaded on first use, so that browsing never waits for torch.
 _HOMES = {
@@ -23,6 +33,7 @@ _HOMES = {
     "load": "gradsift.api",
     "profile": "gradsift.profiler",
     "recommend": "gradsift.api",
+    "trial": "gradsift.trials",
 }
 
 

@@ -1,14 +1,16 @@
-"""`gradsift.load` and `gradsift.recommend`: the store joined to the advisor."""
+"""`gradsift.load`, `gradsift.recommend` and comparisons: the store joined to the advisor."""
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradsift import advisor, tables
-from gradsift.errors import GradsiftError, whole_number
+from gradsift.advisor.candidates import GOALS, GoalName
+from gradsift.errors import GradsiftError, warn, whole_number
 from gradsift.policy import Policy
-from gradsift.records import RunData
-from gradsift.store import Location, locate, read_run
+from gradsift.records import Mode, RunData, Trial
+from gradsift.store import Location, list_runs, locate, read_run
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,26 +41,81 @@ def load(db: Location = None, *, run: int | str | None = None) -> StoredRun:
 
 
 def recommend(
-    db: Location = None, *, run: int | str | None = None, total_steps: int | None = None
+    db: Location = None,
+    *,
+    run: int | str | None = None,
+    total_steps: int | None = None,
+    goal: GoalName = "balanced",
 ) -> Policy:
     """The policy that a profile supports, with its predicted saving.
 
-    It has no rules when skipping does not pay. A profile that is too short, or has no timings,
-    raises `GradsiftError`.
+    It has no rules when skipping is unlikely to beat training for fewer steps. A profile that is
+    too short, or has no timings, raises `GradsiftError`; one whose timings are unreliable warns.
 
     Args:
         db: A path or an SQLite URL. The default is `GRADSIFT_DB`, or else `gradsift.db`.
         run: An id or a name. The default is the latest profile.
         total_steps: The length of the run that the prediction is for.
+        goal: "careful", "balanced" or "fast": how much quality to risk for time.
     """
-    return advise(db, run, total_steps)[0]
+    policy, advice = advise(db, run, total_steps, goal)
+    for caution in advice.cautions:
+        warn(caution)
+    return policy
 
 
-def advise(db: Location, run: int | str | None, total_steps: int | None) -> tuple[Policy, str]:
-    """The recommended policy, and the verdict that goes with it."""
+def advise(
+    db: Location, run: int | str | None, total_steps: int | None, goal: GoalName
+) -> tuple[Policy, advisor.Recommendation]:
+    """The recommended policy, and all that goes with it."""
     if total_steps is not None:
         total_steps = whole_number("total_steps", total_steps, 1)
-    advice = advisor.recommend(read_run(locate(db), run, prefer="profile"), total_steps)
+    if not isinstance(goal, str) or goal not in GOALS:
+        raise GradsiftError(f"goal must be 'careful', 'balanced' or 'fast', not {goal!r}.")
+    advice = advisor.recommend(read_run(locate(db), run, prefer="profile"), total_steps, goal)
     if advice.policy is None:
         raise GradsiftError(advice.verdict)
-    return advice.policy, advice.verdict
+    return advice.policy, advice
+
+
+def compare_trial(
+    path: Path, trial: Trial, target: float | None = None
+) -> advisor.Comparison | None:
+    """Over the seeds whose runs are all still stored. None if there is no such seed."""
+    stored = {info.id for info in list_runs(path)}
+    seeds = zip(trial.baselines, trial.runs, trial.controls, strict=True)
+    whole = [seed for seed in seeds if all(score.run in stored for score in seed)]
+    if not whole:
+        return None
+    arms = ([read_run(path, score.run) for score in arm] for arm in zip(*whole, strict=True))
+    return advisor.compare(
+        *arms,
+        metric=trial.metric,
+        mode=trial.mode,
+        target=trial.target if target is None else target,
+        scores={score.run: score.value for seed in whole for score in seed},
+    )
+
+
+def compare(
+    db: Location,
+    a: str,
+    b: str,
+    control: str | None,
+    metric: str | None,
+    mode: Mode | None,
+    target: float | None,
+) -> advisor.Comparison:
+    """Two runs of one trial bring all its seeds and controls, unless told otherwise."""
+    path = locate(db)
+    baseline, run = read_run(path, a), read_run(path, b)
+    for trial in reversed(run.trials) if control is None else ():
+        ours = run.info.id in (s.run for s in trial.runs)
+        ours &= baseline.info.id in (s.run for s in trial.baselines)
+        as_tried = metric in (None, trial.metric) and mode in (None, trial.mode)
+        if ours and as_tried and (found := compare_trial(path, trial, target)):
+            return found
+    controls = [] if control is None else [read_run(path, control)]
+    return advisor.compare(
+        [baseline], [run], controls, metric=metric, mode=mode or "min", target=target
+    )

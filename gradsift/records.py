@@ -1,6 +1,6 @@
 """Plain typed data that the parts hand each other.
 
-`Model` and `Graph` are stored as JSON, so a field added to them or their parts needs a default.
+`Model`, `Graph` and `Trial` are stored as JSON, so a field added to any part needs a default.
 """
 
 from __future__ import annotations
@@ -18,8 +18,11 @@ Integers = NDArray[np.int64]
 
 RunKind = Literal["profile", "apply"]
 Status = Literal["running", "finished", "failed", "interrupted", "lost"]
+Mode = Literal["min", "max"]
 Severity = Literal["error", "warning", "info"]
 
+#: The decay of "grad_norm_ema", and of the average that the `magnitude` rule goes by.
+NORM_DECAY = 0.99
 #: Series with one column for each of `Model.parameters`.
 STATISTICS = (
     "grad_norm",
@@ -75,6 +78,8 @@ class Parameter:
     #: It requires a gradient, but no optimizer holds it.
     left_out: bool = False
     dtype: str = "float32"
+    #: The first step's backward passes did not reach it.
+    unused: bool = False
 
     @property
     def layer(self) -> str:
@@ -104,6 +109,8 @@ class Model:
     layers: tuple[str, ...]
     #: In execution order. None until a backward pass has been seen.
     branches: tuple[Branch, ...] | None = None
+    #: The optimizers that could be fused, and are not.
+    unfused: tuple[str, ...] = ()
 
     def columns_by_layer(self) -> dict[str, list[int]]:
         """Each layer's parameter indices. A tied weight counts once, under its first name."""
@@ -140,6 +147,8 @@ class Graph:
     reentrant: bool = False
     #: For each branch, the norm of what it sends back over that of the whole gradient there.
     effects: dict[str, float] = field(default_factory=dict)
+    #: The time that it takes to read every gradient's norm.
+    reading_ms: float = 0.0
 
 
 class Row(NamedTuple):
@@ -200,6 +209,11 @@ class Step(NamedTuple):
     #: Whether gradient clipping changed the gradients. None if there was no clipping.
     clipped: bool | None = None
     norm_before_clip: float | None = None
+    #: In a profile: the process's page faults, and the share of its processor time in the kernel.
+    page_faults: int | None = None
+    system_share: float | None = None
+    #: In an applied run: the guards that held a rule back, with commas between them.
+    held_by: str | None = None
 
 
 class Kernel(NamedTuple):
@@ -257,6 +271,33 @@ class RunInfo:
     writer_ms: float
 
 
+class Score(NamedTuple):
+    run: int
+    value: float
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One policy's part of a trial. The three lists have a run for each seed."""
+
+    #: As JSON.
+    policy: str
+    #: The profile that the policy came from.
+    source: int | None
+    total_steps: int
+    metric: str
+    mode: Mode
+    target: float | None
+    baselines: tuple[Score, ...]
+    runs: tuple[Score, ...]
+    controls: tuple[Score, ...]
+    summary: str
+
+    def involves(self, run: int) -> bool:
+        members = (*self.baselines, *self.runs, *self.controls)
+        return run == self.source or any(score.run == run for score in members)
+
+
 @dataclass(frozen=True)
 class RunData:
     """One run, as the store held it at one moment."""
@@ -272,6 +313,8 @@ class RunData:
     skips: Sequence[Skip] = ()
     #: The policy of an applied run, as JSON.
     policy: str | None = None
+    #: The trials that it took part in or gave the policy for, oldest first.
+    trials: Sequence[Trial] = ()
 
 
 @dataclass(frozen=True)
@@ -282,3 +325,5 @@ class Finding:
     evidence: str
     advice: str
     first_step: int
+    #: The share of training time that following the advice could save at most.
+    time_at_stake: float | None = None

@@ -120,6 +120,9 @@ _TABLES: dict[str, Callable[[RunData], _Table]] = {
         unplaced_ms=float,
         clipped=float,
         norm_before_clip=float,
+        page_faults=float,
+        system_share=float,
+        held_by=str,
     ),
     "timings": lambda data: _from_series(data, TIMINGS, layer=data.model.modules),
     "kernels": lambda data: _from_records(

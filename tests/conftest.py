@@ -7,6 +7,7 @@ from hypothesis import settings
 from torch.nn.modules import module as torch_module
 
 import gradsift
+from gradsift.advisor.reliability import UNRELIABLE
 from tests import zoo
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -58,17 +59,19 @@ def tidy(tmp_path, monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", gradsift.GradsiftWarning)
         yield
-    assert [str(w.message) for w in caught if w.category is gradsift.GradsiftWarning] == []
+    ours = [str(w.message) for w in caught if w.category is gradsift.GradsiftWarning]
+    # Whether timings are noisy is up to the machine.
+    assert [message for message in ours if not message.startswith(UNRELIABLE)] == []
     assert _hooks_left() == 0
 
 
 @pytest.fixture
 def policy():
-    """Makes a policy whose guards are off, unless they are given."""
+    """Makes a policy that no guard on its schedule holds back, unless that guard is given."""
 
-    def make(*rules, warmup=0, ramp=0, **more):
-        guards = {"warmup": warmup, "ramp": ramp}
-        return gradsift.Policy(format=1, rules=rules, guards=guards, **more)
+    def make(*rules, seed=0, source=None, **guards):
+        guards = {"warmup": 0, "ramp": 0, "min_gap": 1, "max_skipped": 1} | guards
+        return gradsift.Policy(format=1, rules=rules, guards=guards, seed=seed, source=source)
 
     return make
 

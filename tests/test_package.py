@@ -41,7 +41,7 @@ def test_the_quick_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
         == result["predicted_saving"]
     )
     assert len(gradsift.load(run="demo-policy").frame("skips"))
-    assert result["control"]["steps"] == round(150 * (1 - result["measured_saving"]))
+    assert result["control"]["steps"] == min(150, round(150 * (1 - result["measured_saving"])))
     for stage in ("baseline", "policy", "control"):
         # An untrained model scores ln 103 = 4.6.
         assert result[stage]["metrics"]["held_out_loss"] < 3.2
@@ -61,7 +61,16 @@ def test_the_readmes_code_runs():
 
 def test_the_public_names():
     assert {name: callable(getattr(gradsift, name)) for name in gradsift.__all__} == dict.fromkeys(
-        ["GradsiftError", "GradsiftWarning", "Policy", "apply", "load", "profile", "recommend"],
+        [
+            "GradsiftError",
+            "GradsiftWarning",
+            "Policy",
+            "apply",
+            "load",
+            "profile",
+            "recommend",
+            "trial",
+        ],
         True,
     )
 
@@ -76,5 +85,8 @@ def test_the_documented_policy_is_valid():
     Path("policy.yaml").write_text(text)
     assert [rule.kind for rule in gradsift.Policy.load("policy.yaml").rules] == [
         "freeze",
+        "periodic",
+        "magnitude",
+        "fisher",
         "branch_drop",
     ]

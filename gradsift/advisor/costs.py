@@ -6,67 +6,89 @@ where a layer sits matters more than its size: one trainable embedding keeps a w
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from gradsift.policy import Policy, Schedule, Skipped
-from gradsift.records import Graph, Model
+from gradsift.advisor.replay import Course, replay
+from gradsift.policy import Policy, Skipped
+from gradsift.records import Flags, Floats, Graph, Model, RunData
 
 #: Stands in for an unknown length, which hardly matters to a policy that counts in shares.
 ANY_LENGTH = 10_000
-_SAMPLED_STEPS = 1000
+# A copy reads and writes, where a norm only reads.
+_COPY_OVER_READ = 2.0
 
 
-def predict(policy: Policy, model: Model, graph: Graph, total_steps: int) -> float:
-    """The share of a whole run's time that the policy saves."""
-    schedule = Schedule(policy, model, total_steps)
-    count = min(total_steps, _SAMPLED_STEPS)
-    steps = ((np.arange(count) + 0.5) * total_steps / count).astype(int).tolist()
-    return min(1.0, saved_ms([schedule.at(step) for step in steps], model, graph) / graph.step_ms)
+def priceable(data: RunData) -> Graph | None:
+    """The run's graph, if it shows the whole backward pass."""
+    return None if data.graph is None or data.graph.reentrant else data.graph
 
 
-def saved_ms(plans: Sequence[Skipped], model: Model, graph: Graph) -> float:
-    """The mean time that these steps save. Sets of steps are integers, a bit for each step."""
-    always = (1 << len(plans)) - 1
-    frozen = [0] * len(model.parameters)
-    dropped: dict[str | None, int] = {}
-    for position, plan in enumerate(plans):
-        bit = 1 << position
-        for number in plan.frozen:
-            frozen[number] |= bit
-        for branch in plan.dropped:
-            dropped[branch] = dropped.get(branch, 0) | bit
+def predict(policy: Policy, data: RunData, total_steps: int) -> float:
+    """The share of a whole run's time that the policy saves. Its own cost can make it negative."""
+    return saving(replay(policy, data, total_steps), data)
+
+
+def saving(course: Course, data: RunData) -> float:
+    graph = data.graph
+    assert graph is not None
+    saved = float(course.shares @ saved_ms(course.plans, data.model, graph))
+    all_read = sum(p.size for p in data.model.parameters if p.trainable and not p.unused)
+    passed_over = course.elements_read + _COPY_OVER_READ * course.elements_copied
+    return min(1.0, (saved - graph.reading_ms * passed_over / max(all_read, 1)) / graph.step_ms)
+
+
+def flags(sets: Sequence[Iterable[int]], width: int) -> Flags:
+    """A column for each set, with a row for each possible member."""
+    found = np.zeros((width, len(sets)), dtype=bool)
+    for column, members in enumerate(sets):
+        found[list(members), column] = True
+    return found
+
+
+def dropped_flags(plans: Sequence[Skipped], model: Model) -> Flags:
+    """A row for each of the model's branches, and a column for each plan."""
+    rows = {branch.name: row for row, branch in enumerate(model.branches or ())}
+    return flags([[rows[name] for name in plan.dropped] for plan in plans], len(rows))
+
+
+def saved_ms(plans: Sequence[Skipped], model: Model, graph: Graph) -> Floats:
+    """The time that each of these steps saves. The arrays below have a flag for each plan."""
+    always = np.ones(len(plans), dtype=bool)
+    frozen = flags([plan.frozen for plan in plans], len(model.parameters))
+    names = (branch.name for branch in model.branches or ())
+    dropped = dict(zip(names, dropped_flags(plans, model), strict=True))
 
     nodes = graph.nodes
-    needed = [0] * len(nodes)
+    needed = np.zeros((len(nodes), len(plans)), dtype=bool)
     for index, node in reversed(list(enumerate(nodes))):
         if node.parameter is not None:
-            needed[index] = always & ~frozen[node.parameter]
+            needed[index] = ~frozen[node.parameter]
         elif not node.inputs:
-            needed[index] = always  # An input that asks for a gradient of its own.
+            needed[index] = True  # An input that asks for a gradient of its own.
         for below in node.inputs:
             needed[index] |= needed[below]
-        needed[index] &= ~dropped.get(node.branch, 0)
+        if node.branch in dropped:
+            needed[index] &= ~dropped[node.branch]
 
-    saved = 0.0
-    reached: dict[int, int] = {}
-    updated: dict[int, int] = {}
+    saved = np.zeros(len(plans))
+    reached: dict[int, Flags] = {}
+    updated: dict[int, Flags] = {}
     for index, node in enumerate(nodes):
-        runs = reached.get(index, always) & needed[index]
+        runs = reached.pop(index, always) & needed[index]
         for below in node.inputs:
-            reached[below] = reached.get(below, 0) | runs
+            reached[below] = reached.get(below, False) | runs
         if node.parameter is not None and model.parameters[node.parameter].trainable:
-            updated[node.parameter] = updated.get(node.parameter, 0) | runs
-        parts = [(1.0, runs)]
-        if node.shares:
-            parts = [(s, runs & needed[b]) for s, b in zip(node.shares, node.inputs, strict=True)]
-        saved += node.ms * sum(share * (always & ~steps).bit_count() for share, steps in parts)
+            updated[node.parameter] = updated.get(node.parameter, False) | runs
+        for share, below in zip(node.shares, node.inputs, strict=False):
+            saved += node.ms * share * ~(runs & needed[below])
+        if not node.shares:
+            saved += node.ms * ~runs
 
-    if elements := sum(model.parameters[number].size for number in updated):
-        left_alone = sum(
-            model.parameters[number].size * (always & ~steps).bit_count()
-            for number, steps in updated.items()
-        )
-        saved += graph.optimizer_ms * left_alone / elements
-    return saved / len(plans)
+    stale = flags([plan.stale for plan in plans], len(model.parameters))
+    elements = sum(model.parameters[number].size for number in updated)
+    for number, moved in updated.items() if elements else ():
+        share = model.parameters[number].size / elements
+        saved += graph.optimizer_ms * share * ~(moved | stale[number])
+    return saved

@@ -63,10 +63,10 @@ def by_layer(data: RunData, statistic: str) -> Series:
     return Series(series.steps, np.where(measured, combined, np.nan), measured)
 
 
-def telling_steps(data: RunData, series: Series) -> Flags:
+def telling_steps(data: RunData, series: Series, later: float = 0.5) -> Flags:
     """The rows that say most about the rest of the run.
 
-    They are the later half of those at a working learning rate: in a warm-up, or at the end of
+    They are the `later` part of those at a working learning rate: in a warm-up, or at the end of
     a decay, every layer looks idle.
     """
     rates = {step.step: step.lr or 0.0 for step in data.steps}
@@ -75,7 +75,7 @@ def telling_steps(data: RunData, series: Series) -> Flags:
     if not working.any():
         return working
     first, last = series.steps[working][[0, -1]]
-    return working & (series.steps >= (first + last) / 2)
+    return working & (series.steps >= last - later * (last - first))
 
 
 def typical(values: Floats) -> list[float | None]:

@@ -5,16 +5,32 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradsift.advisor.costs import ANY_LENGTH, predict
-from gradsift.advisor.layers import LayerSummary, summarize
-from gradsift.advisor.proposals import PROPOSERS
+from gradsift.advisor import reliability
+from gradsift.advisor.candidates import GOALS, Candidate, Candidates, Goal, GoalName
+from gradsift.advisor.costs import ANY_LENGTH
+from gradsift.advisor.findings import diagnose
+from gradsift.advisor.thresholds import Threshold, sentence, thresholds
 from gradsift.policy import Policy
-from gradsift.policy.schema import FORMAT, Predicted, Source
-from gradsift.records import Graph, RunData
+from gradsift.policy.schema import FORMAT, Predicted, Source, from_text
+from gradsift.records import Finding, Graph, RunData
 
 FEWEST_STEPS = 20
 # A smaller saving is lost in the noise of timing, and not worth any risk to quality.
 _WORTHWHILE = 0.05
+_UNVERIFIED = "Quality is unverified until a trial has run (gradsift.trial)."
+
+
+@dataclass(frozen=True)
+class Weighed:
+    """A policy that the advisor considered."""
+
+    #: The kinds of its rules, and what they do.
+    rules: str
+    text: str
+    time_saved: float
+    #: Its estimated harm over that of training for fewer steps. None if it saves no time.
+    harm_against_control: float | None
+    chosen: bool
 
 
 @dataclass(frozen=True)
@@ -22,45 +38,91 @@ class Recommendation:
     #: None if the run cannot support one. One with no rules means that skipping does not pay.
     policy: Policy | None
     verdict: str
+    weighed: tuple[Weighed, ...] = ()
+    thresholds: tuple[Threshold, ...] = ()
+    #: Why the prediction may be off.
+    cautions: tuple[str, ...] = ()
 
 
 def recommend(
-    data: RunData, total_steps: int | None = None, layers: Sequence[LayerSummary] | None = None
+    data: RunData,
+    total_steps: int | None = None,
+    goal: GoalName = "balanced",
+    findings: Sequence[Finding] | None = None,
 ) -> Recommendation:
-    """`layers` spares a caller who has them a second `summarize`."""
+    """`findings` spares a caller who has them a second `diagnose`."""
+    limits = thresholds(data) if data.info.kind == "profile" else ()
     if obstacle := _obstacle(data):
-        return Recommendation(None, obstacle)
+        enough = data.info.steps >= FEWEST_STEPS
+        return Recommendation(None, obstacle, thresholds=limits if enough else ())
     assert data.graph is not None
-    if doubt := _doubt(data, data.graph):
-        return _no_rules(data, doubt)
-    layers = summarize(data) if layers is None else layers
-    reasons = []
-    for propose in PROPOSERS:
-        proposal = propose(data, data.graph, layers)
-        if not proposal.rules:
-            reasons.append(proposal.text)
-            continue
-        policy = Policy(format=FORMAT, rules=proposal.rules, source=_source(data))
-        saved = round(predict(policy, data.model, data.graph, total_steps or ANY_LENGTH), 3)
-        if saved >= _WORTHWHILE:
-            return Recommendation(
-                policy.model_copy(update={"predicted": Predicted(time_saved=saved)}),
-                f"{proposal.text} should save {saved:.0%} of training time. "
-                "Quality is unverified until you compare it with a shorter plain run.",
-            )
-        reasons.append(f"{proposal.text.lower()} would save only {saved:.1%}")
-    return _no_rules(data, f"Skipping is unlikely to pay for this model: {'; '.join(reasons)}.")
+    candidates = Candidates(data, data.graph, total_steps or ANY_LENGTH)
+    if doubt := _doubt(data, data.graph, candidates):
+        return Recommendation(_finished(None, doubt, data, limits), doubt, thresholds=limits)
 
-
-def _source(data: RunData) -> Source:
-    return Source(run=data.info.id, model=data.model.name)
-
-
-def _no_rules(data: RunData, why: str) -> Recommendation:
-    policy = Policy(
-        format=FORMAT, rules=(), reason=why, predicted=Predicted(time_saved=0), source=_source(data)
+    aim = GOALS[goal]
+    scheduled = candidates.scheduled(aim)
+    tried = [*([scheduled] if scheduled else []), *candidates.intermittent(limits, aim)]
+    best = max((c for c in tried if _pays(c, aim)), key=lambda c: c.worth(aim), default=None)
+    if best is None:
+        why = _why_not(tried, data.graph)
+        verdict = f"{why} {_instead(diagnose(data) if findings is None else findings)}"
+    else:
+        quality = _quality(best.policy, data)
+        verdict = f"{best.text} should save {best.saving:.0%} of training time. {quality}"
+    return Recommendation(
+        policy=_finished(best, verdict, data, limits),
+        verdict=verdict,
+        weighed=tuple(
+            Weighed(c.kinds, c.text, c.saving, c.against_control, c is best) for c in tried
+        ),
+        thresholds=limits,
+        cautions=tuple(reliability.cautions(data)) if best else (),
     )
-    return Recommendation(policy, why)
+
+
+def _pays(candidate: Candidate, goal: Goal) -> bool:
+    ratio = candidate.against_control
+    return candidate.saving >= _WORTHWHILE and ratio is not None and ratio <= goal.limit
+
+
+def _finished(
+    best: Candidate | None, verdict: str, data: RunData, limits: tuple[Threshold, ...]
+) -> Policy:
+    policy = best.policy if best else Policy(format=FORMAT, rules=())
+    return policy.model_copy(
+        update={
+            "reason": f"{verdict} {sentence(limits)}" if limits else verdict,
+            "predicted": Predicted(time_saved=round(best.saving, 3) if best else 0),
+            "source": Source(run=data.info.id, model=data.model.name),
+        }
+    )
+
+
+def _quality(policy: Policy, data: RunData) -> str:
+    for trial in reversed(data.trials):
+        tried = from_text(trial.policy, "json", "A trial's policy")
+        if (tried.rules, tried.guards) == (policy.rules, policy.guards):
+            return f"In a trial of {trial.total_steps} steps: {trial.summary}"
+    return _UNVERIFIED
+
+
+def _why_not(tried: Sequence[Candidate], graph: Graph) -> str:
+    backward = min(1.0, sum(node.ms for node in graph.nodes) / graph.step_ms)
+    cause = (
+        "what saves time would cost more learning"
+        if any(candidate.saving >= _WORTHWHILE for candidate in tried)
+        else f"the backward pass is {backward:.0%} of a step, and what could be spared of it saves "
+        f"under {_WORTHWHILE:.0%}"
+    )
+    return f"Skipping is unlikely to beat training for fewer steps: {cause}."
+
+
+def _instead(findings: Sequence[Finding]) -> str:
+    wins = [f"{f.kind} (up to {f.time_at_stake:.0%})" for f in findings if f.time_at_stake]
+    if wins:
+        return f"Time is to be had from these findings instead: {', '.join(wins)}."
+    return "To save time, shorten the run and its learning-rate schedule."
 
 
 def _obstacle(data: RunData) -> str | None:
@@ -84,7 +146,7 @@ def _obstacle(data: RunData) -> str | None:
     return None
 
 
-def _doubt(data: RunData, graph: Graph) -> str | None:
+def _doubt(data: RunData, graph: Graph, candidates: Candidates) -> str | None:
     """Why no rule should be trusted."""
     norms = data.series["grad_norm"]
     broken = norms.nonfinite().any(axis=1)
@@ -95,5 +157,10 @@ def _doubt(data: RunData, graph: Graph) -> str | None:
         return (
             "Reentrant checkpoints hide part of the backward pass, so no saving can be predicted. "
             "Profile again with use_reentrant=False."
+        )
+    if not candidates.harm.progress.any():
+        return (
+            "No layer's updates lowered the loss, so there is nothing to weigh skipping against. "
+            "Check the learning rate, or profile for longer."
         )
     return None

@@ -5,15 +5,17 @@ from __future__ import annotations
 import statistics
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from gradsift.advisor.comparison import applied_policy
 from gradsift.advisor.findings import diagnose
 from gradsift.advisor.kernels import LayerKernels, summarize_kernels
 from gradsift.advisor.layers import LayerSummary, summarize
-from gradsift.advisor.recommendation import recommend
+from gradsift.advisor.outcomes import applied_policy
+from gradsift.advisor.recommendation import Weighed, recommend
+from gradsift.advisor.savings import Savings
+from gradsift.advisor.thresholds import Threshold, sentence
 from gradsift.policy import Policy
 from gradsift.records import Finding, RunData, RunInfo
 
@@ -54,24 +56,59 @@ class Report:
     findings: tuple[Finding, ...] = ()
     layers: tuple[LayerSummary, ...] = ()
     kernels: tuple[LayerKernels, ...] = ()
+    #: For a profile: the policies that the advisor considered, and `magnitude` thresholds.
+    weighed: tuple[Weighed, ...] = ()
+    thresholds: tuple[Threshold, ...] = ()
+    #: For an applied run: its saving as a share, judged by its own full steps.
+    time_saved: float | None = None
+    #: For an applied run: in how many steps each guard held a rule back.
+    held: dict[str, int] = field(default_factory=dict)
 
 
 def report(data: RunData) -> Report:
     time, notes = _step_time(data), (*data.info.notes, *_clipping(data))
     if data.info.kind == "apply":
-        policy = applied_policy(data)
-        return Report(data.info, _applied_verdict(data, policy), time, policy, notes)
-    layers = summarize(data)
-    advice = recommend(data, layers=layers)
+        return _applied(data, time, notes)
+    findings = diagnose(data)
+    advice = recommend(data, findings=findings)
+    limits = [sentence(advice.thresholds)] if advice.thresholds else []
     return Report(
         run=data.info,
         verdict=advice.verdict,
         time=time,
         policy=advice.policy,
-        notes=notes,
-        findings=tuple(diagnose(data)),
-        layers=tuple(layers),
+        notes=(*advice.cautions, *limits, *notes),
+        findings=tuple(findings),
+        layers=tuple(summarize(data)),
         kernels=tuple(summarize_kernels(data)),
+        weighed=advice.weighed,
+        thresholds=advice.thresholds,
+    )
+
+
+def _applied(data: RunData, time: StepTime | None, notes: tuple[str, ...]) -> Report:
+    policy = applied_policy(data)
+    if policy is None:
+        verdict = (
+            "Nothing was skipped: the policy has no rules, so this run can serve as a baseline."
+        )
+        return Report(data.info, verdict, time, None, notes)
+    savings = Savings.of(data)
+    tried = [t for t in data.trials if any(score.run == data.info.id for score in t.runs)]
+    quality = (
+        f"In its trial: {tried[-1].summary}"
+        if tried
+        else f"To check that, and the quality, run: gradsift compare BASELINE {data.info.id}"
+    )
+    held = Counter(
+        guard for step in data.steps if step.held_by for guard in step.held_by.split(",")
+    )
+    if held:
+        counts = ", ".join(f"{guard} in {count}" for guard, count in held.items())
+        notes += (f"Guards held a rule back: {counts} of {data.info.steps} steps.",)
+    verdict = f"{savings.sentence()} {quality}"
+    return Report(
+        data.info, verdict, time, policy, notes, time_saved=savings.share, held=dict(held)
     )
 
 
@@ -113,16 +150,3 @@ def _clipping(data: RunData) -> list[str]:
     return [
         f"Gradient values are after clipping, which changed {sum(clipped)} of {len(clipped)} steps."
     ]
-
-
-def _applied_verdict(data: RunData, policy: Policy | None) -> str:
-    if policy is None:
-        return "Nothing was skipped: the policy has no rules, so this run can serve as a baseline."
-    steps = Counter(skip.rule for skip in data.skips)
-    if not steps:
-        return f"Nothing was skipped in {data.info.steps} steps: no rule has come into force."
-    acted = " and ".join(f"{rule} skipped work in {count}" for rule, count in steps.items())
-    return (
-        f"The rule {acted} of {data.info.steps} steps. "
-        f"For the time saved, run: gradsift compare BASELINE {data.info.id}"
-    )

@@ -21,6 +21,8 @@ class Draft:
     ended: Stamp | None = None
     gaps: list[Gap] = field(default_factory=list)
     overhead_s: float = 0.0
+    #: The part of `overhead_s` that went on reading gradient norms.
+    reading_s: float = 0.0
     #: The optimizers that have updated in it, and the stretches of time that they took.
     updated: set[int] = field(default_factory=set)
     updates: list[tuple[Stamp, Stamp]] = field(default_factory=list)

@@ -69,6 +69,14 @@ def in_training_pass() -> bool:
     return not torch.is_inference_mode_enabled() and not torch._C._is_fwd_grad_enabled()
 
 
+def loss_scale(root: Tensor) -> Tensor | None:
+    """The constant that a loss was last multiplied by, as a gradient scaler's is."""
+    node: Any = root.grad_fn
+    if node is None or node.name() != "MulBackward0" or node.next_functions[1][0] is not None:
+        return None
+    return node._saved_other
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

@@ -105,8 +105,13 @@ class Survey:
             for module, parameters in only_through(seen.ops, seen.residuals).items():
                 exclusive.setdefault(model.modules[module], set()).update(parameters)
         branches = (Branch(name, tuple(sorted(exclusive[name]))) for name in exclusive)
+        reached = {op.parameter for seen in self.passes for op in seen.ops}
         return dataclasses.replace(
             model,
+            parameters=tuple(
+                dataclasses.replace(parameter, unused=parameter.trainable and number not in reached)
+                for number, parameter in enumerate(model.parameters)
+            ),
             layers=tuple(sorted(model.layers, key=position)),
             branches=tuple(sorted(branches, key=lambda branch: position(branch.name))),
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -91,6 +91,16 @@ class Target:
         groups = self.optimizers[optimizer].param_groups
         numbers = (self.parameter_number(p) for group in groups for p in group["params"])
         return [number for number in numbers if number is not None]
+
+    def gradients(self, numbers: Iterable[int]) -> dict[int, Tensor]:
+        """The gradients that these parameters have now."""
+        found = ((number, self.parameters[number].grad) for number in numbers)
+        return {n: gradient for n, gradient in found if gradient is not None and gradient.numel()}
+
+    def gradient_scale(self, optimizer: int) -> Tensor | float:
+        """What its gradients are still multiplied by: a fused optimizer unscales them itself."""
+        scale = getattr(self.optimizers[optimizer], "grad_scale", None)
+        return scale if isinstance(scale, Tensor) else 1.0
 
     def notice_compiled(self, module: nn.Module) -> bool:
         """Whether a module that is being called is a compiled wrapper of one of ours."""

@@ -99,19 +99,20 @@ def later(fetched: Tensor) -> Values:
 class Sampler:
     """Copies the same elements of a tensor each time: all of them if `exact`, or if it is small."""
 
-    def __init__(self, clock: Clock, *, exact: bool = False) -> None:
+    def __init__(self, clock: Clock, *, exact: bool = False, size: int = SAMPLE) -> None:
         self._clock = clock
+        self._size = size
         self._exact = exact
         self._places: dict[tuple[int, int, torch.device], Tensor] = {}
 
     def take(self, tensor: Tensor) -> Values:
         tensor = tensor.detach()
-        whole = self._exact or tensor.numel() <= SAMPLE
+        whole = self._exact or tensor.numel() <= self._size
         if tensor.layout != torch.strided and (whole or not tensor.is_sparse):
             tensor = tensor.to_dense()
         if whole:
             return later(self._clock.fetch(tensor))
-        places = self.places(tensor.numel(), SAMPLE, tensor.device)
+        places = self.places(tensor.numel(), self._size, tensor.device)
         sample = _take_sparse(tensor, places) if tensor.is_sparse else tensor.take(places)
         return later(self._clock.fetch(sample, fresh=True))
 

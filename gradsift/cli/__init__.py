@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from gradsift.cli import browse, demo, policies, serve
+from gradsift.cli import browse, compare, demo, policies, serve
 from gradsift.errors import GradsiftError, say
 
 app = typer.Typer(
@@ -25,7 +25,7 @@ for _command in (
     browse.report,
     policies.recommend,
     policies.check,
-    browse.compare,
+    compare.compare,
     browse.export,
     browse.delete,
 ):

@@ -12,7 +12,6 @@ import typer
 from gradsift import advisor, tables
 from gradsift.cli import printing
 from gradsift.cli.options import Db, Force, Json, Run
-from gradsift.cli.printing import number
 from gradsift.cli.report import print_report
 from gradsift.errors import GradsiftError, say
 from gradsift.files import write_text
@@ -56,41 +55,6 @@ def report(db: Db = None, run: Run = None, json: Json = False) -> None:
         printing.as_json(found)
         return
     print_report(found)
-
-
-def compare(
-    a: Annotated[str, typer.Argument(help="The baseline's id or name.")],
-    b: Annotated[str, typer.Argument(help="The id or name of the run with the policy.")],
-    db: Db = None,
-    json: Json = False,
-) -> None:
-    """Compare two runs: time, quality, and predicted against measured saving."""
-    path = locate(db)
-    found = advisor.compare(read_run(path, a), read_run(path, b))
-    if json:
-        printing.as_json(found)
-        return
-    both = (found.a, found.b)
-    printing.table(
-        ["", *(f"{run.id} ({run.name})" for run in both)],
-        [
-            ("steps", *(run.steps for run in both)),
-            ("time, s", *(f"{run.seconds:.1f}" for run in both)),
-            ("a step, ms", *(f"{run.step_ms:.2f}" for run in both)),
-            *(
-                (f"final {name}", *(number(run.metrics.get(name), ".4g") for run in both))
-                for name in found.a.metrics | found.b.metrics
-            ),
-        ],
-    )
-    predicted = (
-        "" if found.predicted_saving is None else f", predicted {found.predicted_saving:.1%}"
-    )
-    printing.line(
-        f"\nTime saved in a step: measured {found.measured_saving:.1%}{predicted}.", "bold"
-    )
-    for note in found.notes:
-        printing.line(f"note: {note}")
 
 
 def export(

@@ -73,7 +73,7 @@ def _progress(stage: str, steps: int) -> Iterator[int]:
 
 
 def _print_result(result: Result, quick: bool) -> None:
-    from gradsift.demo.sequence import HELD_OUT
+    from gradsift.demo.workload import HELD_OUT
 
     runs = {"baseline": result.baseline, "policy": result.policy, "control": result.control}
     printing.line()

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gradsift.advisor.costs import ANY_LENGTH, predict
+from gradsift.advisor.costs import ANY_LENGTH, priceable, saving
+from gradsift.advisor.reliability import cautions
+from gradsift.advisor.replay import replay
+from gradsift.advisor.thresholds import sentence
 from gradsift.api import advise
 from gradsift.cli import printing
 from gradsift.cli.options import Db, Force, Json, Run, TotalSteps
+from gradsift.cli.report import print_weighed
 from gradsift.errors import say
 from gradsift.files import write_text
 from gradsift.policy import Policy, Schedule
@@ -19,28 +24,43 @@ from gradsift.policy.syntax import syntax_of
 from gradsift.store import locate, read_run
 
 
+class Goal(enum.StrEnum):
+    CAREFUL = "careful"
+    BALANCED = "balanced"
+    FAST = "fast"
+
+
 def recommend(
     output: Annotated[
         Path | None,
         typer.Option("-o", "--output", help="A .yaml or .json file. Default: standard output."),
     ] = None,
     total_steps: TotalSteps = None,
+    goal: Annotated[
+        Goal,
+        typer.Option("--goal", case_sensitive=False, help="How much quality to risk for time."),
+    ] = Goal.BALANCED,
     db: Db = None,
     run: Run = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
     """Write the policy that a profile supports, with its predicted saving."""
-    policy, verdict = advise(db, run, total_steps)
+    policy, advice = advise(db, run, total_steps, goal.value)
+    remarks = [*advice.cautions, *([sentence(advice.thresholds)] if advice.thresholds else [])]
     if output is not None:
         output = output.expanduser()
         write_text(output, to_text(policy, syntax_of(output)), replace=force)
     if json or output is None:
-        say(verdict)
+        for remark in (advice.verdict, *remarks):
+            say(remark)
         print(to_text(policy, "json" if json else "yaml"), end="")
     else:
-        printing.line(verdict, "bold")
-        printing.line(f"Wrote {output}.")
+        printing.line(advice.verdict, "bold")
+        print_weighed(advice.weighed)
+        for remark in remarks:
+            printing.line(f"\nnote: {remark}")
+        printing.line(f"\nWrote {output}.")
 
 
 def check(
@@ -58,13 +78,19 @@ def check(
     remarks = [f"{file} is a valid policy."]
     if run is not None or db is not None:
         data = read_run(locate(db), run, prefer="profile")
-        remarks += Schedule(policy, data.model, total_steps or ANY_LENGTH).cautions()
+        remarks += Schedule(policy, data.model, total_steps or ANY_LENGTH).fit.cautions()
         remarks.append(f"It fits the model of run {data.info.id} ({data.model.name}).")
-        if data.graph is not None and not data.graph.reentrant:
-            saved = predict(policy, data.model, data.graph, total_steps or ANY_LENGTH)
-            remarks.append(
-                f"It should save {saved:.1%} of {total_steps or ANY_LENGTH} steps' time."
-            )
+        course = replay(policy, data, total_steps or ANY_LENGTH)
+        remarks += [
+            f"The {guard} guard would hold a rule back in {share:.0%} of steps."
+            for guard in ("min_gap", "max_skipped")
+            if (share := course.held_by(guard))
+        ]
+        if priceable(data):
+            saved = saving(course, data)
+            does = f"save {saved:.1%} of" if saved >= 0 else f"add {-saved:.1%} to"
+            remarks.append(f"It should {does} {total_steps or ANY_LENGTH} steps' time.")
+            remarks += cautions(data)
     print(to_text(policy, "json" if json else "yaml"), end="", flush=True)
     for remark in remarks:
         say(remark)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from gradsift.advisor import Report
+from gradsift.advisor.recommendation import Weighed
 from gradsift.cli.printing import line, number, table
 from gradsift.records import label, some_of
 
@@ -28,12 +31,31 @@ def print_report(report: Report) -> None:
     for finding in report.findings:
         where = f" in {some_of(finding.layers)}" if finding.layers else ""
         heading = f"\n{finding.severity}: {finding.kind}{where}, from step {finding.first_step}"
+        if finding.time_at_stake is not None:
+            heading += f", up to {finding.time_at_stake:.0%} of the time at stake"
         line(heading, _STYLES[finding.severity])
         line(f"{finding.evidence} {finding.advice}")
     for note in report.notes:
         line(f"\nnote: {note}")
+    print_weighed(report.weighed)
     _print_layers(report)
     _print_kernels(report)
+
+
+def print_weighed(weighed: Sequence[Weighed]) -> None:
+    if weighed:
+        line()
+        table(
+            ["best found with", "time saved", "likely harm, of a shorter run's"],
+            [
+                (
+                    w.rules + (" (chosen)" if w.chosen else ""),
+                    f"{w.time_saved:.1%}",
+                    number(w.harm_against_control, ".0%"),
+                )
+                for w in weighed
+            ],
+        )
 
 
 def _print_layers(report: Report) -> None:

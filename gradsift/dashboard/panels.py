@@ -79,6 +79,8 @@ def _figures(report: Report) -> dict[str, str]:
     figures = {"Steps": f"{info.steps}{planned}"}
     if report.policy is not None and report.policy.predicted is not None:
         figures["Predicted saving"] = f"{report.policy.predicted.time_saved:.0%}"
+    if report.time_saved is not None:
+        figures["Saved, by its full steps"] = f"{report.time_saved:.0%}"
     if time is not None:
         parts = {"a step": time.step_ms} | time.parts()
         figures |= {name.capitalize(): f"{ms:.1f} ms" for name, ms in parts.items()}

@@ -9,7 +9,8 @@ from fastapi import FastAPI, Query, Request, Response
 from fastapi.responses import JSONResponse
 
 from gradsift import advisor
-from gradsift.api import recommend
+from gradsift.advisor.candidates import GoalName
+from gradsift.api import advise
 from gradsift.errors import GradsiftError, StoreError, UnknownRunError
 from gradsift.policy.schema import to_text
 from gradsift.store import list_runs, read_run
@@ -42,9 +43,11 @@ def create_api(db: Path) -> FastAPI:
         return jsonable(advisor.report(read_run(db, run_id)))
 
     @api.get("/runs/{run_id}/policy")
-    def policy(run_id: int, total_steps: _TotalSteps = None) -> Response:
+    def policy(
+        run_id: int, total_steps: _TotalSteps = None, goal: GoalName = "balanced"
+    ) -> Response:
         """The recommended policy, as a JSON policy file."""
-        text = to_text(recommend(db, run=run_id, total_steps=total_steps), "json")
+        text = to_text(advise(db, run_id, total_steps, goal)[0], "json")
         return Response(text, media_type="application/json")
 
     return api

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,21 +10,19 @@ from pathlib import Path
 import torch
 
 from gradsift import advisor
-from gradsift.advisor.comparison import Outcome, outcome
+from gradsift.advisor.comparison import control_steps
+from gradsift.advisor.outcomes import Outcome, outcome
 from gradsift.api import recommend
 from gradsift.demo.text import python_reference
+from gradsift.demo.turns import train_in_turns
 from gradsift.demo.workload import Recipe, Training, keep_freed_memory
-from gradsift.perforate import apply
 from gradsift.policy import Policy
 from gradsift.policy.schema import FORMAT
 from gradsift.profiler import profile
 from gradsift.records import RunData
-from gradsift.store import read_run
 
-HELD_OUT = "held_out_loss"
 # A model this small only loses by more.
 _MOST_THREADS = 2
-_STEPS_IN_A_TURN = 10
 
 #: Given a stage's name and its number of steps, it yields each step's number.
 Progress = Callable[[str, int], Iterable[int]]
@@ -59,13 +56,14 @@ def run_demo(db: Path, recipe: Recipe, progress: Progress, seed: int = 0) -> Res
 
     def train(stage: str, steps: int, policies: Mapping[str, Policy]) -> list[RunData]:
         trainings = {name: Training(recipe, text, steps, seed) for name in policies}
-        return _train_in_turns(db, trainings, policies, steps, progress(stage, steps))
+        return train_in_turns(db, trainings, policies, progress(stage, steps))
 
     # The baseline is a run of its own: timed under the profiler, it would flatter the policy.
     plain = Policy(format=FORMAT, rules=())
     pair = {"demo-baseline": plain, "demo-policy": Policy.load(policy_file)}
-    compared = advisor.compare(*train("pair", recipe.steps, pair))
-    fewer = round(recipe.steps * (1 - compared.measured_saving))
+    baseline, faster = train("pair", recipe.steps, pair)
+    compared = advisor.compare([baseline], [faster])
+    fewer = control_steps([baseline], [faster], recipe.steps)
     [control] = train("control", fewer, {"demo-control": plain})
     return Result(
         profile_id=profiled.id,
@@ -76,33 +74,3 @@ def run_demo(db: Path, recipe: Recipe, progress: Progress, seed: int = 0) -> Res
         predicted_saving=compared.predicted_saving or 0.0,
         measured_saving=compared.measured_saving,
     )
-
-
-def _train_in_turns(
-    db: Path,
-    trainings: Mapping[str, Training],
-    policies: Mapping[str, Policy],
-    steps: int,
-    numbers: Iterable[int],
-) -> list[RunData]:
-    """The runs alternate every few steps, as a machine's speed can drift by as much as is saved."""
-    runs = {}
-    with contextlib.ExitStack() as attached:
-        for name, t in trainings.items():
-            run = apply(t.model, t.optimizer, policies[name], total_steps=steps, db=db, name=name)
-            runs[name] = attached.enter_context(run)
-            run._pause()
-        done = 0
-        for number in numbers:
-            due = number + 1
-            if due % _STEPS_IN_A_TURN and due < steps:
-                continue
-            for name, run in runs.items():
-                run._resume()
-                for _ in range(done, due):
-                    run.log(loss=trainings[name].step())
-                run._pause()
-            done = due
-        for name, run in runs.items():
-            run.log(**{HELD_OUT: trainings[name].held_out_loss()})
-    return [read_run(db, run.id) for run in runs.values()]

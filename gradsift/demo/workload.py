@@ -14,6 +14,7 @@ from torch import Tensor
 from gradsift.demo.gpt import GPT
 from gradsift.demo.text import Text
 
+HELD_OUT = "held_out_loss"
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 
@@ -59,6 +60,7 @@ class Training:
                 20 * (step + 1) / steps, 0.55 + 0.45 * math.cos(math.pi * step / steps)
             ),
         )
+        self.steps = steps
         self._recipe = recipe
         self._text = text
         self._batches = torch.Generator().manual_seed(seed)
@@ -75,10 +77,11 @@ class Training:
         return loss.detach()
 
     @torch.no_grad()
-    def held_out_loss(self) -> float:
+    def evaluate(self) -> dict[str, float]:
         span = self._recipe.context + 1
         windows = self._text.held_out.unfold(0, span, span)
-        return sum(self._loss(part).item() * len(part) for part in windows.split(64)) / len(windows)
+        total = sum(self._loss(part).item() * len(part) for part in windows.split(64))
+        return {HELD_OUT: total / len(windows)}
 
     def _loss(self, windows: Tensor) -> Tensor:
         logits = self.model(windows[:, :-1])

@@ -6,9 +6,8 @@ import torch
 
 from gradsift.attach import internals
 from gradsift.attach.target import Target
-from gradsift.errors import PolicyError
 from gradsift.policy import Policy
-from gradsift.policy.schedule import uses_shares
+from gradsift.policy.fit import Fit, uses_shares
 
 HIDDEN = (
     "the model is compiled or scripted, or its gradients do not come from backward(), "
@@ -16,27 +15,27 @@ HIDDEN = (
 )
 
 
-def refuse(problems: list[str]) -> None:
-    if problems:
-        raise PolicyError("The policy cannot be applied:" + "".join(f"\n  - {p}" for p in problems))
-
-
 def check(target: Target, policy: Policy, total_steps: int | None) -> None:
+    """Raises `PolicyError`, with every problem that shows before the first step."""
+    Fit(policy, target.describe(), total_steps or 0).refuse(_problems(target, policy, total_steps))
+
+
+def _problems(target: Target, policy: Policy, total_steps: int | None) -> list[str]:
     if not policy.rules:
-        return
-    problems = []
+        return []
+    found = []
     if total_steps is None and uses_shares(policy):
-        problems.append(
+        found.append(
             "it counts in shares of the run (the guards default to 10%); "
             "pass total_steps=, the number of optimizer steps in the whole run"
         )
     if target.compiled:
-        problems.append(HIDDEN)
+        found.append(HIDDEN)
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     if target.parallel or (distributed and torch.distributed.get_world_size() > 1):
-        problems.append("this version skips work in one process and on one replica only")
+        found.append("this version skips work in one process and on one replica only")
     if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in target.optimizers):
-        problems.append("LBFGS moves parameters that have no gradient; use another optimizer")
+        found.append("LBFGS moves parameters that have no gradient; use another optimizer")
     if lacking := internals.missing():
-        problems.append(f"this torch lacks {', '.join(lacking)}; upgrade gradsift")
-    refuse(problems)
+        found.append(f"this torch lacks {', '.join(lacking)}; upgrade gradsift")
+    return found

@@ -10,20 +10,22 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradsift.advisor.savings import Savings
 from gradsift.attach import internals
 from gradsift.attach.draft import Draft
 from gradsift.attach.run import Run
 from gradsift.attach.survey import Survey
 from gradsift.attach.taps import BACKWARD
 from gradsift.attach.target import Modules, Optimizers, Target
-from gradsift.errors import GradsiftError, PolicyError, warn, whole_number
+from gradsift.errors import GradsiftError, say, warn, whole_number
 from gradsift.perforate import limits, state
 from gradsift.perforate.dropping import Dropper
 from gradsift.perforate.freezing import Freezer
+from gradsift.perforate.pacing import Pacer
 from gradsift.perforate.state import Structure
-from gradsift.policy import Policy, Schedule, Skipped
-from gradsift.policy.schema import to_text
-from gradsift.records import Skip
+from gradsift.policy import Policy, Skipped
+from gradsift.policy.schema import as_policy, to_text
+from gradsift.records import Skip, Status, Step
 from gradsift.store import Location, Writer, locate
 
 
@@ -54,25 +56,20 @@ def apply(
     if total_steps is not None:
         total_steps = whole_number("total_steps", total_steps, 1)
     start_step = whole_number("start_step", start_step, 0)
-    if isinstance(policy, str | os.PathLike):
-        policy = Policy.load(policy)
-    elif not isinstance(policy, Policy):
-        raise PolicyError(f"policy must be a Policy or a file's path, not {type(policy).__name__}.")
+    policy = as_policy(policy)
     target = Target(model, optimizer)
     limits.check(target, policy, total_steps)
     AppliedRun._refuse_second(target)
-    described = target.describe()
-    schedule = Schedule(policy, described, total_steps or 0)
     writer = Writer(
         locate(db),
         kind="apply",
         name=name,
-        model=described,
+        model=target.describe(),
         device=target.device_name(),
         planned_steps=total_steps,
         policy=to_text(policy, "json"),
     )
-    return AppliedRun(target, writer, policy, schedule, total_steps or 0, start_step)
+    return AppliedRun(target, writer, policy, total_steps or 0, start_step)
 
 
 def _has_stepped(optimizer: Optimizer) -> bool:
@@ -85,19 +82,11 @@ class AppliedRun(Run):
     _attached: ClassVar[list[AppliedRun]] = []
 
     def __init__(
-        self,
-        target: Target,
-        writer: Writer,
-        policy: Policy,
-        schedule: Schedule,
-        total_steps: int,
-        start_step: int,
+        self, target: Target, writer: Writer, policy: Policy, total_steps: int, start_step: int
     ) -> None:
         super().__init__(target, writer, start_step)
         self._attached.append(self)
         self._policy = policy
-        self._schedule = schedule
-        self._total_steps = total_steps
         self._resumed = start_step > 0
         self._begun = False
         self._warned: set[str] = set()
@@ -107,25 +96,31 @@ class AppliedRun(Run):
         self._module_numbers = {name: n for n, name in enumerate(target.module_names)}
         self._structure: Structure | None = None
         self._survey = Survey(target) if policy.rules else None
-        self._planned = schedule.at(start_step)
+        self._pacer = Pacer(target, self._clock, policy, total_steps, self._caution)
+        self._savings = Savings()
+        self._skipping: set[int] = set()
+        #: Told the number of steps done, in place of the closing line. A trial shows its own.
+        self._progress: Callable[[int], None] | None = None
+        self._planned = self._pacer.plan(start_step)
         # The plan of the latest backward pass. A second optimizer updates after the step has ended.
         self._in_force = self._planned
 
     def state_dict(self) -> dict[str, Any]:
         """What `load_state_dict` needs to resume bit for bit. Save it with the optimizer's."""
-        return state.save(self._open.step, self._structure)
+        return state.save(self._open.step, self._structure, self._pacer.memory(), self._model)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from a saved state. Call it before the first step."""
         if self._begun or self._ended:
             raise GradsiftError("load_state_dict must come before the run's first step.")
-        step, structure = state.restore(state_dict, self._target.describe())
+        step, structure, memory = state.restore(state_dict, self._target.describe())
         if structure is not None and self._policy.rules:
             self._adopt(structure)
+        self._pacer.recall(memory)
         self._resumed = True
         self._open.step, self._open.started = step, self._clock.stamp()
-        self._plan(step)
-        self._in_force = self._planned
+        self._in_force = self._planned = self._pacer.plan(step)
+        self._arm()
 
     def _pause(self) -> None:
         """Between two steps: stand aside while another run trains in this process."""
@@ -135,7 +130,7 @@ class AppliedRun(Run):
         self._dropper.arm(())
 
     def _resume(self) -> None:
-        self._plan(self._open.step)
+        self._arm()
         BACKWARD.listen(self._begin_backward)
         self._open.started = self._clock.stamp()
         self._open.gaps.clear()
@@ -153,12 +148,16 @@ class AppliedRun(Run):
         self._in_force = self._planned
         seen = None if self._survey is None else self._survey.add_pass(roots)
         outermost = not internals.in_backward()
+        if outermost:
+            self._freezer.before_backward()
+            self._pacer.on_backward(roots)
 
         def end() -> None:
             if seen is not None:
                 seen.release()
             if outermost:  # Now, so that the user's gradient clipping does not count them.
                 self._discard(self._in_force.frozen)
+                self._freezer.after_backward()
 
         return end
 
@@ -174,11 +173,29 @@ class AppliedRun(Run):
         for branch in self._model.branches or ():
             if branch.name in self._in_force.dropped:
                 self._discard(branch.parameters)
+        self._pacer.before_update(optimizer, draft.step, self._in_force)
 
     def _after_update(self, optimizer: int, draft: Draft) -> None:
         if optimizer == 0:
             draft.skips = self._skips(draft.step, self._in_force)
-            self._plan(draft.step + 1)
+            draft.columns["held_by"] = ",".join(sorted(self._in_force.held_by)) or None
+            if draft.skips:
+                self._skipping.add(draft.step)
+            self._pacer.take_in()
+            self._planned = self._pacer.plan(draft.step + 1)
+            self._arm()
+
+    def _on_stored(self, step: Step) -> None:
+        self._savings.add(step, skipped=step.step in self._skipping)
+        self._skipping.discard(step.step)
+        if self._progress is not None:
+            self._progress(self._savings.steps)
+
+    def _end(self, status: Status) -> None:
+        first_time = not self._ended
+        super()._end(status)
+        if first_time and status == "finished" and self._policy.rules and not self._progress:
+            say(f"run {self.id} ({self.name}): {self._savings.sentence()}")
 
     def _on_error(self, error: Exception) -> None:
         self._writer.note(str(error))
@@ -191,8 +208,7 @@ class AppliedRun(Run):
         self._freezer.arm(())
         self._dropper.arm(())
 
-    def _plan(self, step: int) -> None:
-        self._planned = self._schedule.at(step)
+    def _arm(self) -> None:
         # Until the structure is known, frozen parameters' gradients are computed and discarded.
         if self._structure is not None:
             self._freezer.arm(self._planned.frozen - self._structure.feeding)
@@ -205,18 +221,19 @@ class AppliedRun(Run):
     def _finish_survey(self, survey: Survey) -> None:
         if survey.calls.error is not None:
             raise survey.calls.error
-        limits.refuse([limits.HIDDEN] if self._target.compiled or not survey.passes else [])
+        if self._target.compiled or not survey.passes:
+            self._pacer.schedule.fit.refuse([limits.HIDDEN])
         self._adopt(Structure(survey.model(), frozenset(survey.feeding_checkpoints())))
         self._open.columns["traced"] = True
 
     def _adopt(self, structure: Structure) -> None:
-        self._schedule = Schedule(self._policy, structure.model, self._total_steps)
+        self._pacer.refit(structure.model)
         self._stop_survey()
         self._structure, self._model = structure, structure.model
         self._writer.put(structure.model)
-        for caution in self._schedule.cautions():
+        for caution in self._pacer.schedule.fit.cautions():
             self._caution(caution)
-        if not structure.feeding.isdisjoint(self._schedule.freezable):
+        if not structure.feeding.isdisjoint(self._pacer.schedule.freezable):
             self._caution(
                 "Frozen layers feed a reentrant checkpoint, so their gradients are computed and "
                 "then discarded. Checkpoint with use_reentrant=False to save that time."
@@ -241,11 +258,12 @@ class AppliedRun(Run):
             warn(message)
 
     def _skips(self, step: int, skipped: Skipped) -> list[Skip]:
-        frozen = (self._model.parameters[number] for number in skipped.frozen)
-        by_rule = {
-            "freeze": {parameter.layer for parameter in frozen if parameter.trainable},
-            "branch_drop": skipped.dropped,
+        parameters = self._model.parameters
+        by_rule: dict[str, Collection[str]] = {
+            kind: {parameters[n].layer for n in numbers if parameters[n].trainable}
+            for kind, numbers in skipped.kinds
         }
+        by_rule["branch_drop"] = skipped.dropped
         skips = []
         for rule, layers in by_rule.items():
             if layers:

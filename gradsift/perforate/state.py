@@ -1,4 +1,7 @@
-"""What an applied run puts in a checkpoint: plain values that `weights_only=True` loads."""
+"""What an applied run puts in a checkpoint: values and tensors that `weights_only=True` loads.
+
+Parameters go by name, so the state does not depend on their order.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,14 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+import numpy as np
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from torch import Tensor
 
 from gradsift.errors import GradsiftError
+from gradsift.perforate.pacing import Memory
+from gradsift.policy import History
+from gradsift.policy.brakes import Brakes
 from gradsift.records import Branch, Model
 
 
@@ -21,27 +29,50 @@ class Structure:
     feeding: frozenset[int] = frozenset()
 
 
-class _Saved(BaseModel):
-    format: Literal[1]
-    step: NonNegativeInt
-    #: Each branch's own parameters. None if no step has been seen.
-    branches: dict[str, list[str]] | None
+class _Structure(BaseModel):
+    #: In execution order.
+    layers: list[str]
+    #: Each branch's own parameters.
+    branches: dict[str, list[str]]
+    trainable: list[str]
+    unused: list[str]
     feeding: list[str]
 
 
-def save(step: int, structure: Structure | None) -> dict[str, Any]:
-    saved = _Saved(format=1, step=step, branches=None, feeding=[])
-    if structure is not None:
-        names = [parameter.name for parameter in structure.model.parameters]
-        saved.branches = {
-            branch.name: [names[number] for number in branch.parameters]
-            for branch in structure.model.branches or ()
-        }
-        saved.feeding = [names[number] for number in sorted(structure.feeding)]
-    return saved.model_dump()
+class _Saved(BaseModel):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    format: Literal[1]
+    step: NonNegativeInt
+    #: None if no step has been seen.
+    structure: _Structure | None
+    #: The last norm, its moving average, and that of its square.
+    norms: dict[str, tuple[float, float, float]]
+    rests: dict[str, tuple[int, int]]
+    late: list[tuple[int, dict[str, float]]]
+    brakes: Brakes
+    losses: list[float]
+    stale: dict[str, Tensor]
 
 
-def restore(state: object, model: Model) -> tuple[int, Structure | None]:
+def save(step: int, structure: Structure | None, memory: Memory, model: Model) -> dict[str, Any]:
+    names = [parameter.name for parameter in model.parameters]
+    history = memory.history
+    rows = np.stack([history.norms, history.averages, history.squares], axis=1)
+    return _Saved(
+        format=1,
+        step=step,
+        structure=None if structure is None else _named(structure, names),
+        norms={names[n]: rows[n].tolist() for n in np.flatnonzero(~np.isnan(rows).all(axis=1))},
+        rests=history.rests,
+        late=[(at, {names[n]: norm for n, norm in norms.items()}) for at, norms in memory.late],
+        brakes=memory.brakes,
+        losses=memory.losses,
+        stale={names[number]: gradient for number, gradient in memory.stale.items()},
+    ).model_dump()
+
+
+def restore(state: object, model: Model) -> tuple[int, Structure | None, Memory]:
     try:
         saved = _Saved.model_validate(state)
     except ValidationError:
@@ -49,18 +80,67 @@ def restore(state: object, model: Model) -> tuple[int, Structure | None]:
             "This is not the state of an applied run, or it is from a newer gradsift. "
             "Pass what run.state_dict() returned."
         ) from None
-    if saved.branches is None:
-        return saved.step, None
     numbers = {parameter.name: number for number, parameter in enumerate(model.parameters)}
-    used = {*saved.branches, *saved.feeding}.union(*saved.branches.values())
-    if unknown := used.difference(numbers, model.modules):
+    _refuse_other_model(saved, model, numbers)
+    rows = np.full((3, len(numbers)), np.nan)
+    for name, values in saved.norms.items():
+        rows[:, numbers[name]] = values
+    memory = Memory(
+        history=History(rows[0], rows[1], rows[2], saved.rests),
+        late=[(at, {numbers[n]: norm for n, norm in norms.items()}) for at, norms in saved.late],
+        brakes=saved.brakes,
+        losses=saved.losses,
+        stale={numbers[name]: gradient for name, gradient in saved.stale.items()},
+    )
+    structure = None if saved.structure is None else _numbered(saved.structure, model, numbers)
+    return saved.step, structure, memory
+
+
+def _refuse_other_model(saved: _Saved, model: Model, numbers: dict[str, int]) -> None:
+    used = {*saved.norms, *saved.stale}.union(*(norms for _, norms in saved.late))
+    known = saved.structure
+    if known is not None:
+        used.update(known.feeding, *known.branches.values())
+    problems = [f"this one has no {name!r}" for name in sorted(used.difference(numbers))]
+    if known is not None:
+        strangers = {*known.branches, *known.layers}.difference(model.modules)
+        problems += [f"this one has no {name!r}" for name in sorted(strangers)]
+        problems += [f"it has no {name!r}" for name in model.layers if name not in known.layers]
+    problems += [
+        f"its {name!r} has another size"
+        for name, gradient in saved.stale.items()
+        if name in numbers and model.parameters[numbers[name]].size not in (0, gradient.numel())
+    ]
+    if problems:
         raise GradsiftError(
-            f"The state is from another model: this one has no {min(unknown)!r}. "
+            f"The state is from another model: {problems[0]}. "
             "Load the checkpoint's own model, or resume with start_step= instead."
         )
-    branches = tuple(
-        Branch(name, tuple(numbers[parameter] for parameter in parameters))
-        for name, parameters in saved.branches.items()
+
+
+def _named(structure: Structure, names: list[str]) -> _Structure:
+    model = structure.model
+    return _Structure(
+        layers=list(model.layers),
+        branches={b.name: [names[number] for number in b.parameters] for b in model.branches or ()},
+        trainable=[parameter.name for parameter in model.parameters if parameter.trainable],
+        unused=[parameter.name for parameter in model.parameters if parameter.unused],
+        feeding=[names[number] for number in sorted(structure.feeding)],
     )
-    feeding = frozenset(numbers[name] for name in saved.feeding)
-    return saved.step, Structure(dataclasses.replace(model, branches=branches), feeding)
+
+
+def _numbered(saved: _Structure, model: Model, numbers: dict[str, int]) -> Structure:
+    trainable, unused = set(saved.trainable), set(saved.unused)
+    model = dataclasses.replace(
+        model,
+        parameters=tuple(
+            dataclasses.replace(p, trainable=p.name in trainable, unused=p.name in unused)
+            for p in model.parameters
+        ),
+        layers=tuple(saved.layers),
+        branches=tuple(
+            Branch(name, tuple(numbers[parameter] for parameter in parameters))
+            for name, parameters in saved.branches.items()
+        ),
+    )
+    return Structure(model, frozenset(numbers[name] for name in saved.feeding))

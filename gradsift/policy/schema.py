@@ -1,131 +1,52 @@
-"""What a policy may say."""
+"""A policy as a whole: its guards, its prediction, and its form as text."""
 
 from __future__ import annotations
 
-import difflib
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from gradsift.errors import PolicyError
 from gradsift.files import write_text
 from gradsift.policy import syntax
-from gradsift.policy.values import Names, Point, Share, show_point
+from gradsift.policy.rules import Intermittent, Periodic, Rule, Section, earlier
+from gradsift.policy.values import Gap, Point, Share, show_point
 
 FORMAT = 1
 
 
-def _nearest(word: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(word.lower(), known, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"this version knows {', '.join(known)}"
-
-
-def _before(first: int | float, second: int | float) -> bool:
-    """Whether one point is earlier than another, as far as can be told with no `total_steps`."""
-    return type(first) is type(second) and first < second
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unknown_keys(cls, data: object) -> object:
-        if isinstance(data, dict):
-            known = list(cls.model_fields)
-            unknown = [str(key) for key in data if key not in known]
-            if unknown:
-                raise ValueError(
-                    "; ".join(f"unknown key {key!r} ({_nearest(key, known)})" for key in unknown)
-                )
-        return data
-
-
-class _Rule(_Section):
-    kind: str
-    #: `*` matches within one dotted segment, and a name covers all below it.
-    layers: Names = ("*",)
-    exclude: Names = ()
-    #: The first step at which the rule acts.
-    after: Point | None = None
-    #: The first step at which it no longer does.
-    until: Point | None = None
-    reason: str | None = None
-
-    @model_validator(mode="after")
-    def _can_act(self) -> Self:
-        if not self.layers:
-            raise ValueError("layers is empty; name a layer, or remove the rule")
-        if self.after is not None and self.until is not None:
-            same = type(self.after) is type(self.until) and self.after == self.until
-            if same or _before(self.until, self.after):
-                raise ValueError(
-                    "until is not later than after, so it never acts; swap or mend them"
-                )
-        return self
-
-
-class Freeze(_Rule):
-    """The layers get no gradient, and the optimizer leaves them alone."""
-
-    kind: Literal["freeze"] = "freeze"
-
-
-class BranchDrop(_Rule):
-    """Each covered residual branch leaves a step's backward pass with probability `rate`."""
-
-    kind: Literal["branch_drop"] = "branch_drop"
-    rate: Share
-
-
-_KINDS = ["freeze", "branch_drop"]
-
-
-def _with_known_kind(rule: object) -> object:
-    if isinstance(rule, _Rule):
-        return rule
-    if not isinstance(rule, dict) or not isinstance(rule.get("kind"), str):
-        raise ValueError("needs a kind, as in {kind: freeze, layers: [stem]}")
-    kind = rule["kind"].strip().lower().replace("-", "_")
-    if kind not in _KINDS:
-        raise ValueError(f"unknown kind {rule['kind']!r} ({_nearest(kind, _KINDS)})")
-    return {**rule, "kind": kind}
-
-
-Rule = Annotated[
-    Freeze | BranchDrop, Field(discriminator="kind"), BeforeValidator(_with_known_kind)
-]
-
-
-class Guards(_Section):
+class Guards(Section):
     #: Nothing is skipped before it.
     warmup: Point = 0.1
     #: Rates then rise to their full value over this span.
     ramp: Point = 0.1
+    #: `magnitude` and `periodic` skip a layer at most once in this many steps.
+    min_gap: Gap = 3
+    #: The intermittent rules together skip at most this share of the model's elements in a step.
+    max_skipped: Share = 0.3
+    #: Nothing is skipped while a smaller share of the gradients' elements is nonzero.
+    min_density: Share = 0.05
+    #: Skipping ends if the loss or the gradient norm blows up.
+    backoff: bool = True
+    #: Why a guard is not at its default.
+    reason: str | None = None
 
 
-class Predicted(_Section):
+class Predicted(Section):
     #: The share of the whole run's time.
     time_saved: Share
 
 
-class Source(_Section):
+class Source(Section):
     run: int | None = None
     model: str | None = None
 
 
-class Policy(_Section):
+class Policy(Section):
     """Rules for skipping backward work, their guards, and the saving predicted for them."""
 
     format: int
@@ -133,7 +54,7 @@ class Policy(_Section):
     seed: int = 0
     guards: Guards = Guards()
     rules: tuple[Rule, ...]
-    #: Why there are no rules, when the advisor recommends none.
+    #: The advisor's verdict: what the rules should save, or why there are none.
     reason: str | None = None
     predicted: Predicted | None = None
     source: Source | None = None
@@ -166,22 +87,42 @@ class Policy(_Section):
         return version
 
     @model_validator(mode="after")
-    def _respects_warmup(self) -> Self:
-        for number, rule in enumerate(self.rules, 1):
-            if rule.after is not None and _before(rule.after, self.guards.warmup):
-                raise ValueError(
-                    f"rule {number} starts at {show_point(rule.after)}, inside the warmup guard of "
-                    f"{show_point(self.guards.warmup)}; start it later, or lower guards.warmup"
-                )
+    def _respects_guards(self) -> Self:
+        broken = [
+            f"rule {number} {problem}"
+            for number, rule in enumerate(self.rules, 1)
+            for problem in _broken_guards(rule, self.guards)
+        ]
+        if broken:
+            raise ValueError(_NEXT_PROBLEM.join(broken))
         return self
 
 
+def _broken_guards(rule: Rule, guards: Guards) -> Iterator[str]:
+    warmup = show_point(guards.warmup)
+    if rule.after is not None and earlier(rule.after, guards.warmup):
+        yield (
+            f"starts at {show_point(rule.after)}, inside the warmup guard of {warmup}; "
+            "start it later, or lower guards.warmup"
+        )
+    if isinstance(rule, Periodic) and rule.skip_every < guards.min_gap:
+        yield (
+            f"skips one step in {rule.skip_every}, more often than the min_gap guard of "
+            f"{guards.min_gap} allows; raise skip_every, or lower guards.min_gap"
+        )
+    if isinstance(rule, Intermittent) and not guards.max_skipped:
+        yield "can skip nothing under the max_skipped guard of 0; raise guards.max_skipped"
+
+
+_NEXT_PROBLEM = "\n  - "
 _PLAIN = {
     "missing": "is missing; add it",
     "tuple_type": "must be a list; write [] for none",
     "model_type": "must be a mapping of keys to values",
     "int_parsing": "must be a whole number",
     "int_type": "must be a whole number",
+    "bool_parsing": "must be true or false",
+    "bool_type": "must be true or false",
     "string_type": "must be text",
 }
 
@@ -204,8 +145,16 @@ def from_text(text: str, kind: syntax.Syntax, origin: str) -> Policy:
     try:
         return Policy.model_validate(data)
     except ValidationError as error:
-        problems = "".join(f"\n  - {_explain(problem)}" for problem in error.errors())
+        problems = "".join(_NEXT_PROBLEM + _explain(problem) for problem in error.errors())
         raise PolicyError(f"{origin} is not a valid policy:{problems}") from None
+
+
+def as_policy(policy: Policy | str | os.PathLike[str]) -> Policy:
+    if isinstance(policy, str | os.PathLike):
+        return Policy.load(policy)
+    if not isinstance(policy, Policy):
+        raise PolicyError(f"policy must be a Policy or a file's path, not {type(policy).__name__}.")
+    return policy
 
 
 def to_data(policy: Policy) -> dict[str, Any]:

@@ -45,6 +45,10 @@ class _Dumper(yaml.SafeDumper):
         short = len(str(sequence)) <= _WIDTH
         return super().represent_sequence(tag, sequence, None if short else False)
 
+    def represent_mapping(self, tag: str, mapping: Any, flow_style: bool | None = None) -> Any:
+        short = len(str(mapping)) <= _WIDTH
+        return super().represent_mapping(tag, mapping, None if short else False)
+
 
 def _twice(key: str) -> str:
     return f"the key {key!r} is given twice; keep one"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator
 
@@ -31,6 +32,30 @@ def _share(value: object) -> float:
         hint = f"; for {value} percent write {value}%" if not percent and 1 < number <= 100 else ""
         raise ValueError(f"{value} is not between 0 and 1 (0% and 100%){hint}")
     return float(number)
+
+
+def _factor(value: object) -> float:
+    number, _ = _number(value, "0.5")
+    if float(number) <= 0:
+        raise ValueError(f"{value} is not above 0; write it like 0.5")
+    return float(number)
+
+
+def _count(least: int) -> Callable[[object], int]:
+    def read(value: object) -> int:
+        number, percent = _number(value, "3")
+        if percent or number != number.to_integral_value() or number < least:
+            raise ValueError(f"must be a whole number of steps, {least} or more, not {value}")
+        return int(number)
+
+    return read
+
+
+def _fill(value: object) -> object:
+    word = "none" if value is None else str(value).strip().lower()
+    if word not in ("none", "stale"):
+        raise ValueError(f"must be none or stale, not {value!r}")
+    return word
 
 
 def _point(value: object) -> int | float:
@@ -69,3 +94,8 @@ Share = Annotated[float, PlainValidator(_share)]
 #: A point in training: an int is a step, and a float is a share of `total_steps`.
 Point = Annotated[int | float, PlainValidator(_point), PlainSerializer(show_point)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+#: A multiple of something, above 0.
+Factor = Annotated[float, PlainValidator(_factor)]
+Gap = Annotated[int, PlainValidator(_count(1))]
+Period = Annotated[int, PlainValidator(_count(2))]
+Fill = Annotated[Literal["none", "stale"], BeforeValidator(_fill)]

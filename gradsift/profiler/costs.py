@@ -23,6 +23,7 @@ class _Sample:
     ms: Floats
     step_ms: float
     optimizer_ms: float
+    reading_ms: float
     effects: dict[int, float]
 
 
@@ -38,10 +39,11 @@ class TypicalStep:
         effects: dict[int, float],
         step_ms: float,
         optimizer_ms: float,
+        reading_ms: float,
     ) -> None:
         shape = hash(tuple((op.name, op.slots) for one in passes for op in one.seen.ops))
         ms = 1e3 * np.concatenate([one.seconds for one in passes])
-        self._samples.append(_Sample(shape, ms, step_ms, optimizer_ms, effects))
+        self._samples.append(_Sample(shape, ms, step_ms, optimizer_ms, reading_ms, effects))
         self._shapes[shape] = passes
         self._shapes = {sample.shape: self._shapes[sample.shape] for sample in self._samples}
 
@@ -75,6 +77,7 @@ class TypicalStep:
             nodes=tuple(nodes),
             step_ms=step_ms,
             optimizer_ms=statistics.median(sample.optimizer_ms for sample in samples),
+            reading_ms=statistics.median(sample.reading_ms for sample in samples),
             timed_steps=len(samples),
             reentrant=any(timed.seen.nested for timed in self._shapes[shape]),
             effects={name: statistics.median(values) for name, values in effects.items()},

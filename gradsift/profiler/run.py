@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import shlex
 import typing
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from gradsift.attach.draft import Draft
 from gradsift.attach.run import Run
 from gradsift.attach.target import Modules, Optimizers, Target
 from gradsift.errors import GradsiftError, say, warn, whole_number
+from gradsift.profiler.machine import Faults, unfused
 from gradsift.profiler.plan import Detail, Plan
 from gradsift.profiler.statistics import Statistics
 from gradsift.profiler.tracer import Tracer
@@ -82,6 +84,7 @@ class ProfileRun(Run):
         self._clips: list[Callable[[Draft], None]] = []
         self._statistics = Statistics(target, self._clock, exact=detail == "full")
         self._tracer = Tracer(target, self._clock, writer, probes=probes)
+        self._faults = Faults()
         self._clipping = ClipWatch(target, self._guarded, self._on_clip)
         self._guarded(self._tracer.begin, self._plan.tracing(0))
 
@@ -105,18 +108,19 @@ class ProfileRun(Run):
         draft.jobs += self._clips
         self._clips = []
         if optimizer not in draft.updated:
-            self._statistics.before_update(
-                optimizer, self._plan.depth(draft.step - self._steps.start)
-            )
+            depth = self._plan.depth(draft.step - self._steps.start)
+            self._statistics.before_update(optimizer, depth, draft)
 
     def _after_update(self, optimizer: int, draft: Draft) -> None:
         self._statistics.after_update(draft)
         if optimizer != 0:
             return
         self._tracer.end(draft)
+        draft.columns |= self._faults.since_last()
         if not self._described:
             # Lazy parameters have their sizes by now, and the model may have moved.
             model = self._tracer.model or self._target.describe()
+            model = dataclasses.replace(model, unfused=unfused(self._target))
             self._writer.put(with_history(model, self._target))
             self._writer.set_device(self._target.device_name())
             self._described = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -17,9 +18,8 @@ from gradsift.attach.tensors import Values
 from gradsift.profiler import formulas, heads
 from gradsift.profiler.formulas import Elements, Result, Segments
 from gradsift.profiler.plan import Depth
-from gradsift.records import MAGNITUDE_BINS, Floats, Integers
+from gradsift.records import MAGNITUDE_BINS, NORM_DECAY, Floats, Integers
 
-_DECAY = 0.99
 # Elements that are worked on together: few enough for the float64 copies to stay in the cache.
 _BATCH = 1 << 15
 
@@ -31,7 +31,6 @@ class _Reading:
     depth: Depth
     numbers: list[int]
     norms: Callable[[], Floats]
-    #: What the gradients are still multiplied by: a fused optimizer unscales them itself.
     scale: Tensor | float
     gradients: list[Values] = field(default_factory=list)
     weights_before: list[Values] = field(default_factory=list)
@@ -56,20 +55,14 @@ class Statistics:
         self._kept: dict[int, tuple[int, Elements]] = {}
         self._noise = np.zeros((2, self._width))
 
-    def before_update(self, optimizer: int, depth: Depth) -> None:
+    def before_update(self, optimizer: int, depth: Depth, draft: Draft) -> None:
         parameters = self._target.parameters
-        gradients = {
-            number: gradient
-            for number in self._target.held_by(optimizer)
-            if (gradient := parameters[number].grad) is not None and gradient.numel()
-        }
-        scale = getattr(self._target.optimizers[optimizer], "grad_scale", None)
-        reading = self._reading = _Reading(
-            depth=depth,
-            numbers=list(gradients),
-            norms=tensors.norms(list(gradients.values()), self._clock, exact=self._exact),
-            scale=self._clock.fetch(scale) if isinstance(scale, Tensor) else 1.0,
-        )
+        gradients = self._target.gradients(self._target.held_by(optimizer))
+        started = time.perf_counter()
+        norms = tensors.norms(list(gradients.values()), self._clock, exact=self._exact)
+        draft.reading_s += time.perf_counter() - started
+        scale = self._clock.keep(self._target.gradient_scale(optimizer))
+        reading = self._reading = _Reading(depth, list(gradients), norms, scale)
         if depth >= Depth.KEEP:
             reading.gradients = [self._sampler.take(gradient) for gradient in gradients.values()]
         if depth >= Depth.STATISTICS:
@@ -111,7 +104,7 @@ class Statistics:
     def _store_norms(self, numbers: list[int], norms: Floats, draft: Draft) -> None:
         """An average starts at its first value. One that is not finite leaves it as it was."""
         old, now = self._averages[:, numbers], np.stack([norms, norms**2])
-        new = np.where(np.isnan(old), now, _DECAY * old + (1 - _DECAY) * now)
+        new = np.where(np.isnan(old), now, NORM_DECAY * old + (1 - NORM_DECAY) * now)
         self._averages[:, numbers] = np.where(np.isfinite(now), new, old)
         draft.row("grad_norm", self._width).set(numbers, norms)
         draft.row("grad_norm_ema", self._width).set(numbers, self._averages[0, numbers])

@@ -90,7 +90,8 @@ class Tracer:
         own = 0.0 if self._clock.lags else draft.overhead_s
         step_ms, optimizer_ms = 1e3 * (draft.wall_s() - own), 1e3 * draft.optimizer_s()
         if step_ms > 0:
-            self._typical.add(passes, timed.effects.found(), step_ms, optimizer_ms)
+            reading_ms = 1e3 * draft.reading_s
+            self._typical.add(passes, timed.effects.found(), step_ms, optimizer_ms, reading_ms)
             self._writer.put(self._typical.graph())
 
     def _give_up(self, reason: str) -> None:

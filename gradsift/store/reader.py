@@ -32,7 +32,7 @@ from gradsift.records import (
 from gradsift.store import schema
 from gradsift.store.arrays import unpack_flags, unpack_series
 from gradsift.store.database import FIRST_RUN, checkpoint, explained, open_for_writing, reading
-from gradsift.store.documents import GRAPH, MODEL
+from gradsift.store.documents import GRAPH, MODEL, TRIAL
 
 _LOST_AFTER_S = 120.0
 
@@ -140,6 +140,7 @@ def _read(connection: sa.Connection, info: RunInfo) -> RunData:
     for row in rows(schema.metrics):
         value = math.nan if row.value is None else row.value
         logged.setdefault((row.step, row.name), []).append(value)
+    stored = connection.scalars(sa.select(schema.trials.c.body).order_by(schema.trials.c.id))
     return RunData(
         info=info,
         model=model,
@@ -155,4 +156,5 @@ def _read(connection: sa.Connection, info: RunInfo) -> RunData:
             for r in rows(schema.skips)
         ],
         policy=documents.get("policy"),
+        trials=[trial for trial in map(TRIAL.validate_json, stored) if trial.involves(info.id)],
     )

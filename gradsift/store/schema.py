@@ -63,6 +63,9 @@ steps = sa.Table(
     sa.Column("unplaced_ms", sa.Double),
     sa.Column("clipped", sa.Boolean),
     sa.Column("norm_before_clip", sa.Double),
+    sa.Column("page_faults", sa.BigInteger),
+    sa.Column("system_share", sa.Double),
+    sa.Column("held_by", sa.Text),
 )
 
 # One row holds one statistic for the steps of one commit; `arrays.py` has the encoding.
@@ -112,4 +115,12 @@ skips = sa.Table(
     sa.Column("rule", sa.Text, primary_key=True),
     # A bit for each of the model's modules.
     sa.Column("modules", sa.LargeBinary, nullable=False),
+)
+
+# As JSON. A trial outlives its runs, so it has no key into them.
+trials = sa.Table(
+    "trials",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("body", sa.Text, nullable=False),
 )

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import math
 
 import numpy as np
@@ -8,8 +9,12 @@ from torch import nn
 
 import gradsift
 from gradsift import advisor
+from gradsift.advisor.candidates import GOALS
+from gradsift.advisor.costs import saved_ms
+from gradsift.advisor.harm import Harm
 from gradsift.advisor.layers import by_layer
-from gradsift.records import Metric, Step
+from gradsift.advisor.search import Search, prefixes
+from gradsift.policy import Freeze, Schedule, Skipped
 from gradsift.store import locate, read_run
 from tests import zoo
 from tests.zoo import ZOO, Animal
@@ -42,43 +47,127 @@ def fine_tuning(state, lr):
     return DEEP, model, torch.optim.Adam(model.parameters(), lr)
 
 
-def test_fine_tuning_gets_a_frozen_prefix_that_apply_accepts(pretrained):
-    profiled(*fine_tuning(pretrained, 1e-5))
-    policy = gradsift.recommend(total_steps=10)
-    [rule] = policy.rules
-    assert (rule.kind, rule.layers[:2]) == ("freeze", ("0", "1"))
-    assert "19" not in rule.layers
+def evenly_timed(data, rest=0.5):
+    """Every operation takes as long as any other, so that the advice is the same on any machine."""
+    nodes = tuple(dataclasses.replace(node, ms=1.0) for node in data.graph.nodes)
+    times = {"step_ms": len(nodes) * (1 + rest), "optimizer_ms": 0.0, "reading_ms": 0.0}
+    return dataclasses.replace(data, graph=dataclasses.replace(data.graph, nodes=nodes, **times))
+
+
+def first_frozen(data, goal="balanced"):
+    policy = advisor.recommend(evenly_timed(data), 100, goal).policy
+    return min(f.start for f in Schedule(policy, data.model, 100).fit.of_kind(Freeze))
+
+
+def test_fine_tuning_gets_an_early_growing_prefix_that_apply_accepts(pretrained):
+    data = evenly_timed(profiled(*fine_tuning(pretrained, 1e-5)))
+    policy = advisor.recommend(data, 100).policy
+    assert policy.guards.warmup == 0.03 and "trained before" in policy.guards.reason
+    assert all(rule.kind == "freeze" and rule.reason for rule in policy.rules)
+    frozen = [layer for rule in policy.rules for layer in rule.layers]
+    assert frozen == list(data.model.layers[: len(frozen)]) and "19" not in frozen
+    assert "unverified" in policy.reason and "the usual 0.01" in policy.reason
     animal, model, optimizer = fine_tuning(pretrained, 1e-5)
-    with gradsift.apply(model, optimizer, policy, total_steps=10):
-        zoo.train(animal, model, optimizer, 10)
-    assert set(gradsift.load().frame("skips")["layer"]) == set(rule.layers)
+    with gradsift.apply(model, optimizer, policy, total_steps=100):
+        zoo.train(animal, model, optimizer, 100)
+    skips = gradsift.load().frame("skips")
+    assert (set(skips["layer"]), skips["step"].min()) == (set(frozen), 3)
 
 
-def test_trained_layers_that_move_fast_are_not_frozen(pretrained):
-    profiled(*fine_tuning(pretrained, 1e-2))
-    assert "too much to freeze" in gradsift.recommend().reason
+@pytest.mark.parametrize("case", ["fast-moving", "fresh", "warming up"])
+def test_only_settled_layers_are_frozen_within_the_usual_warm_up(case, pretrained):
+    state = DEEP.new().state_dict() if case == "fresh" else pretrained
+    data = profiled(*fine_tuning(state, 1e-2 if case == "fast-moving" else 1e-5))
+    if case == "warming up":
+        rising = [step._replace(lr=1e-5 * (step.step + 1)) for step in data.steps]
+        data = dataclasses.replace(data, steps=rising)
+    assert first_frozen(data) >= 10
 
 
-def test_fresh_layers_are_not_frozen_however_slowly_they_move():
-    profiled(*fine_tuning(DEEP.new().state_dict(), 1e-5))
-    policy = gradsift.recommend()
+def test_a_branch_is_dropped_while_it_is_quiet_and_kept_when_it_is_loud(runs_db):
+    data = evenly_timed(read_run(runs_db, 1))
+    last = ZOO["pre_ln"].branches[-1]
+
+    def rates(effect):
+        graph = dataclasses.replace(data.graph, effects=data.graph.effects | {last: effect})
+        rules = advisor.recommend(dataclasses.replace(data, graph=graph)).policy.rules
+        return [rule.rate for rule in rules if rule.kind == "branch_drop" and last in rule.layers]
+
+    assert (rates(0.01), rates(0.95)) == ([0.9], [])
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_a_bolder_goal_saves_no_less_and_every_policy_applies(name):
+    data = evenly_timed(profiled(*zoo.start(name)))
+    advice = [advisor.recommend(data, 20, goal) for goal in GOALS]
+    saved = [one.policy.predicted.time_saved for one in advice]
+    assert saved == sorted(saved)
+    for one, goal in zip(advice, GOALS.values(), strict=True):
+        assert all(w.harm_against_control <= goal.limit for w in one.weighed if w.chosen)
+        assert {"magnitude", "fisher"} <= {w.rules for w in one.weighed}
+    animal, model, optimizer = zoo.start(name)
+    with gradsift.apply(model, optimizer, advice[-1].policy, total_steps=20):
+        zoo.train(animal, model, optimizer, 20)
+    assert bool(len(gradsift.load().frame("skips"))) == bool(saved[-1])
+
+
+def test_the_search_finds_what_brute_force_finds():
+    data = evenly_timed(profiled(*zoo.start("mlp")))
+    harm, sets = Harm(data, data.graph), prefixes(data.model)
+    savings = saved_ms([Skipped(one) for one in sets], data.model, data.graph) / data.graph.step_ms
+    harms = harm.of_freezing(sets)
+
+    def worth(depths):
+        """A depth for each tenth of the run after the first. Learning falls off linearly."""
+        weights = [((1 - t / 10) ** 2 - (0.9 - t / 10) ** 2) for t in range(1, 10)]
+        return sum(2 * savings[d] / 10 - w * harms[d] for d, w in zip(depths, weights, strict=True))
+
+    best = max(map(worth, itertools.combinations_with_replacement(range(len(sets)), 9)))
+    found = Search(data.model, data.graph, harm).best(2.0)
+    assert 2 * found.saving - found.harm == pytest.approx(best) and best > 0
+
+
+def test_when_nothing_pays_it_says_what_would_help_instead():
+    data = evenly_timed(profiled(*zoo.start("mlp")), rest=50)
+    waiting = [step._replace(wall_ms=100.0, data_ms=80.0, optimizer_ms=1.0) for step in data.steps]
+    policy = advisor.recommend(dataclasses.replace(data, steps=waiting)).policy
     assert (policy.rules, policy.predicted.time_saved) == ((), 0)
-    assert "do not look pretrained" in policy.reason
+    assert "backward pass is 2% of a step" in policy.reason
+    assert "input_bound (up to 80%)" in policy.reason
 
 
-def test_nothing_is_frozen_on_the_evidence_of_a_warm_up(pretrained):
-    data = profiled(*fine_tuning(pretrained, 1e-5))
-    rising = [step._replace(lr=1e-5 * (step.step + 1)) for step in data.steps]
-    assert "still rising" in advisor.recommend(dataclasses.replace(data, steps=rising)).verdict
+def test_thresholds_come_from_the_runs_own_norms():
+    data = profiled(*zoo.start("pre_ln"), steps=41)
+    frame = gradsift.load().frame("gradients").query("step >= 20")
+    squares = (frame.set_index(["step", "layer"])[["grad_norm", "grad_norm_ema"]] ** 2).groupby(
+        level=[0, 1]
+    )
+    ratios = squares.sum().eval("grad_norm / grad_norm_ema") ** 0.5
+    found = advisor.report(data).thresholds
+    assert [one.skips for one in found] == [(ratios < one.threshold).mean() for one in found]
+    assert [one.skips for one in found] == pytest.approx([0.1, 0.2, 0.3, 0], abs=0.03)
+    assert found[-1].threshold == 0.01
 
 
-def test_quiet_branches_are_dropped_and_loud_ones_kept(runs_db):
-    data = read_run(runs_db, 1)
-    branches = ZOO["pre_ln"].branches
-    effects = dict(zip(branches, [0.9, 0.2, 0.05, 0.1], strict=True))
-    data = dataclasses.replace(data, graph=dataclasses.replace(data.graph, effects=effects))
-    rules = advisor.recommend(data).policy.rules
-    assert {rule.rate: rule.layers for rule in rules} == {0.75: branches[2:], 0.5: branches[1:2]}
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda step: {}, None),
+        (lambda step: {"page_faults": 40_000, "system_share": 0.3}, "40,000 page faults"),
+        (lambda step: {"backward_ms": 20.0 + step.step % 2 * 60}, "from 20% to 80% of a step"),
+    ],
+)
+def test_page_faults_and_noise_make_the_prediction_unreliable(change, expected, runs_db):
+    data = evenly_timed(read_run(runs_db, 1))
+    calm = {"wall_ms": 100.0, "overhead_ms": 0.0, "page_faults": 0, "backward_ms": 60.0}
+    steps = [step._replace(**calm | change(step)) for step in data.steps]
+    cautions = advisor.recommend(dataclasses.replace(data, steps=steps)).cautions
+    assert [expected in caution for caution in cautions] == [True] * bool(expected)
+
+
+def test_an_unknown_goal(runs_db):
+    with pytest.raises(gradsift.GradsiftError, match="'careful', 'balanced' or 'fast'"):
+        gradsift.recommend(runs_db, goal="quick")
 
 
 @pytest.mark.parametrize(
@@ -129,30 +218,6 @@ def test_a_layer_that_earns_nothing_is_wholly_redundant():
     groups = [{"params": model[0].parameters()}, {"params": model[2:].parameters(), "lr": 0}]
     report = advisor.report(profiled(animal, model, torch.optim.SGD(groups, 0.1)))
     assert [(s.progress, s.redundancy) for s in report.layers] == [(1, 0), (0, 1), (0, 1)]
-
-
-def timed(data, wall_ms, overhead_ms, traced=()):
-    steps = [
-        Step(n, 999.0 if n == 0 or n in traced else wall_ms, overhead_ms, 1.0, traced=n in traced)
-        for n in range(40)
-    ]
-    return dataclasses.replace(data, steps=steps, metrics=[Metric(n, "loss", n) for n in range(40)])
-
-
-def test_the_profilers_cost_does_not_flatter_a_policy_but_the_policys_own_counts(runs_db):
-    watched = timed(read_run(runs_db, 1), 120.0, 20.0, traced=(2, 7))
-    faster = timed(read_run(runs_db, 3), 75.0, 5.0)
-    found = advisor.compare(watched, faster)
-    assert found.measured_saving == pytest.approx(0.25)
-    assert found.predicted_saving == gradsift.recommend(runs_db).predicted.time_saved
-    assert found.b.metrics == {"loss": 29.5}
-
-
-def test_a_policy_written_by_hand_is_priced_on_the_profile(runs_db):
-    by_hand = '{"format": 1, "rules": [{"kind": "branch_drop", "rate": 0.5}]}'
-    faster = dataclasses.replace(read_run(runs_db, 3), policy=by_hand)
-    assert 0 < advisor.compare(read_run(runs_db, 1), faster).predicted_saving < 0.5
-    assert advisor.compare(read_run(runs_db, 2), faster).predicted_saving is None
 
 
 def test_a_steps_parts_do_not_exceed_it_when_the_timed_steps_were_slow(runs_db):

@@ -2,13 +2,14 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 from torch.profiler import profile
 
 import gradsift
 from gradsift.advisor.costs import predict, saved_ms
 from gradsift.policy import Schedule, Skipped
-from gradsift.records import Graph, Model, Node, Parameter
+from gradsift.records import Graph, Model, Node, Parameter, RunData, Series
 from gradsift.store import locate, read_run
 from tests import zoo
 
@@ -42,7 +43,7 @@ def test_the_nodes_that_it_expects_to_save_are_those_that_stop_running(name, rul
     data = read_run(locate(None))
     unit = tuple(dataclasses.replace(node, ms=1.0, shares=()) for node in data.graph.nodes)
     graph = dataclasses.replace(data.graph, nodes=unit, optimizer_ms=0.0)
-    expected = saved_ms([Schedule(policy(rule), data.model, 1).at(0)], data.model, graph)
+    [expected] = saved_ms([Schedule(policy(rule), data.model, 1).at(0)], data.model, graph)
 
     animal, model, optimizer = zoo.start(name)
     with gradsift.apply(model, optimizer, policy(rule, warmup=2)):
@@ -65,6 +66,7 @@ GRAPH = Graph(
     step_ms=100.0,
     optimizer_ms=4.0,
     timed_steps=5,
+    reading_ms=2.0,
 )
 
 
@@ -72,10 +74,40 @@ GRAPH = Graph(
     ("frozen", "expected"), [((), 0), ((0,), 4 + 5 + 1 + 3), ((1,), 4 + 1 + 1)]
 )
 def test_half_a_product_and_a_share_of_the_optimizer_are_saved(frozen, expected):
-    assert saved_ms([Skipped(frozenset(frozen))], CHAIN, GRAPH) == pytest.approx(expected)
+    assert saved_ms([Skipped(frozenset(frozen))], CHAIN, GRAPH) == pytest.approx([expected])
+
+
+def chain(norms=((1.0, 1.0),) * 100):
+    series = Series(np.arange(len(norms)), np.array(norms), np.ones((len(norms), 2), bool))
+    ones = dataclasses.replace(series, values=np.ones((len(norms), 2)))
+    return RunData(None, CHAIN, [], {"grad_norm": series, "grad_norm_ema": ones}, GRAPH)
 
 
 @pytest.mark.parametrize("total_steps", [10, 50_000])
 def test_a_whole_run_saves_only_while_its_rule_acts(total_steps, policy):
     chosen = policy({"kind": "freeze", "layers": "a", "until": "80%"}, warmup="30%")
-    assert predict(chosen, CHAIN, GRAPH, total_steps) == pytest.approx(0.13 * 0.5)
+    assert predict(chosen, chain(), total_steps) == pytest.approx(0.13 * 0.5)
+
+
+# Reading a's 30 elements takes 1.5 ms, copying them 3 ms, and updating them 3 ms.
+@pytest.mark.parametrize("total_steps", [1000, 50_000])
+@pytest.mark.parametrize(
+    ("rule", "ms"),
+    [
+        ({"kind": "periodic", "skip_every": 5}, 13 / 5),
+        ({"kind": "periodic", "skip_every": 5, "fill": "stale"}, (13 - 3 - 2 * 3) / 5),
+        ({"kind": "fisher", "fraction": 1, "update_every": 4}, (3 * 13 - 1.5) / 4),
+        ({"kind": "magnitude", "threshold": 0.01}, -1.5),
+        ({"kind": "magnitude", "threshold": 2}, (13 - 2 * 1.5) / 3),
+    ],
+)
+def test_an_intermittent_rule_pays_for_its_reading_and_copying(rule, ms, total_steps, policy):
+    chosen = policy(rule | {"layers": "a"}, min_gap=3)
+    assert predict(chosen, chain(), total_steps) == pytest.approx(ms / 100, abs=5e-4)
+
+
+def test_magnitude_is_priced_on_the_profiles_own_norms(policy):
+    dips = [(0.1 if step % 10 == 0 else 1.0, 1.0) for step in range(100)]
+    chosen = policy({"kind": "magnitude", "layers": "a", "threshold": 0.5})
+    # After each dip it rests four steps, unread.
+    assert predict(chosen, chain(dips), 6000) == pytest.approx((4 * 13 - 6 * 1.5) / 1000, abs=2e-3)

@@ -1,5 +1,9 @@
 """Each fault is planted in a real run, and healthy runs raise no alarm."""
 
+import dataclasses
+import functools
+import mmap
+import sys
 import time
 
 import pytest
@@ -11,6 +15,7 @@ import gradsift
 from gradsift import advisor
 from gradsift.store import locate, read_run
 from tests import zoo
+from tests.advisor.test_advice import evenly_timed
 from tests.profiler import test_loops
 from tests.profiler.test_tracing import Clock, Slow
 from tests.zoo import ZOO, Animal
@@ -212,3 +217,58 @@ def test_costly_backward_and_input_bound(waiting_ms, monkeypatch):
         assert the("input_bound") == ("info", (), 4)
     else:
         assert "input_bound" not in [finding.kind for finding in findings()]
+
+
+def retimed(**columns):
+    data = read_run(locate(None))
+    steps = [step._replace(wall_ms=100.0, overhead_ms=0.0, **columns) for step in data.steps]
+    return advisor.report(dataclasses.replace(data, steps=steps)).findings
+
+
+@pytest.mark.parametrize(
+    ("make", "slow"),
+    [
+        (torch.optim.AdamW, True),
+        (functools.partial(torch.optim.AdamW, fused=True), False),
+        (torch.optim.RMSprop, False),
+    ],
+)
+def test_slow_optimizer_needs_a_fused_form_that_is_not_in_use(make, slow):
+    animal, model, _ = zoo.start("mlp")
+    watch(animal, model, make(model.parameters(), 1e-3))
+    stakes = [f.time_at_stake for f in retimed(optimizer_ms=30.0) if f.kind == "slow_optimizer"]
+    assert stakes == pytest.approx([0.3] * slow)
+
+
+def test_exact_wins_lead_the_information_by_the_time_at_stake():
+    watch(*zoo.start("mlp"))
+    found = retimed(optimizer_ms=10.0, data_ms=35.0, page_faults=9000, system_share=0.2)
+    assert [(f.kind, f.severity, round(f.time_at_stake, 3)) for f in found[:3]] == [
+        ("input_bound", "info", 0.35),
+        ("page_faults", "info", 0.2),
+        ("slow_optimizer", "info", 0.1),
+    ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts Linux's page faults")
+def test_page_faults_are_counted():
+    def touch_fresh_pages(step):
+        with mmap.mmap(-1, 3000 * mmap.PAGESIZE) as pages:
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+            pages[:: mmap.PAGESIZE] = bytes(3000 * [1])
+
+    watch(*zoo.start("mlp"), before=touch_fresh_pages)
+    assert 3000 <= gradsift.load().frame("steps")["page_faults"].median() < 4000
+
+
+def test_idle_branches():
+    animal, model, _ = zoo.start("pre_ln")
+    idle = list(model.blocks[1].parameters())
+    for branch in animal.branches[2:]:
+        model.get_submodule(branch).weight.data *= 0.01
+    rest = [p for p in model.parameters() if all(p is not other for other in idle)]
+    watch(animal, model, torch.optim.Adam([{"params": rest}, {"params": idle, "lr": 1e-6}], 1e-2))
+    data = evenly_timed(read_run(locate(None)))
+    [found] = [f for f in advisor.report(data).findings if f.kind == "idle_branches"]
+    assert (found.severity, found.layers) == ("info", animal.branches[2:])
+    assert 0.2 < found.time_at_stake < 0.5

@@ -58,7 +58,8 @@ def test_report(cli, db):
     assert report["verdict"] in cli("report", "--run", "1")
     assert "should save" in report["verdict"]
     assert [layer["layer"] for layer in report["layers"][:2]] == ["tokens", "positions"]
-    assert "branch_drop skipped work" in cli("report")
+    assert "Guards held a rule back: warmup in 4" in cli("report")
+    assert "the usual 0.01 would skip" in cli("report", "--run", "1")
 
 
 def test_recommend_writes_what_python_recommends_and_check_accepts_it(cli, db):
@@ -69,10 +70,19 @@ def test_recommend_writes_what_python_recommends_and_check_accepts_it(cli, db):
         assert cli("check", name, "--run", "1") == Path("policy.yaml").read_text()
 
 
+def test_recommend_takes_a_goal(cli, db):
+    for goal in ("careful", "fast"):
+        assert "the usual 0.01" in cli("recommend", "--goal", goal, "-o", f"{goal}.yaml")
+        assert gradsift.Policy.load(f"{goal}.yaml") == gradsift.recommend(goal=goal)
+
+
 def test_compare(cli, db):
     found = strict_json(cli("compare", "baseline", "faster", "--json"))
-    spent = gradsift.load(run=3).frame("steps")["wall_ms"].sum() / 1e3
-    assert found["b"]["seconds"] == pytest.approx(spent)
+    warm = gradsift.load(run=3).frame("steps")["wall_ms"][1:]
+    assert found["b"]["seconds"] == pytest.approx(40 * warm.mean() / 1e3)
+    assert (found["metric"], found["control"]) == ("loss", None)
+    judged = strict_json(cli("compare", "2", "3", "--control", "1", "--json"))
+    assert judged["control"]["id"] == 1 and judged["verdict"] in ("pays", "ties", "loses")
     assert f"predicted {found['predicted_saving']:.1%}" in cli("compare", "2", "3")
 
 
@@ -85,7 +95,8 @@ def test_export_gives_the_same_tables_as_frame(cli, db, table):
     from_json = pd.DataFrame(strict_json(Path("out.json").read_text()))
     pd.testing.assert_frame_equal(from_json.astype(frame.dtypes), frame, check_dtype=False)
     from_csv = pd.read_csv(io.StringIO(cli("export", "--run", run, "--table", table)))
-    pd.testing.assert_frame_equal(from_csv.select_dtypes("number"), frame.select_dtypes("number"))
+    numbers = frame.select_dtypes("number")
+    pd.testing.assert_frame_equal(from_csv[numbers.columns], numbers, check_dtype=False)
 
 
 def test_names_stay_text_and_nan_stays_apart_from_empty(cli):
@@ -126,6 +137,8 @@ def test_a_missing_or_foreign_database(cli, command, tmp_path):
     [
         ("report --run 9", "no run '9'"),
         ("compare 1 nope", "no run 'nope'"),
+        ("compare 2 3 --metric accuracy", "They share loss"),
+        ("recommend --goal quick", "careful"),
         ("delete 9", "no run '9'"),
         ("recommend --run faster", "Only a profile"),
         ("recommend -o mine.yaml", "--force"),

@@ -35,7 +35,8 @@ def test_the_downloaded_policy_is_the_one_shown_and_apply_accepts_it(serve, page
     animal, model, optimizer = zoo.start("pre_ln")
     with gradsift.apply(model, optimizer, "policy.yaml", total_steps=20):
         zoo.train(animal, model, optimizer, 20)
-    assert set(gradsift.load().frame("skips")["rule"]) == {"branch_drop"}
+    kinds = {rule.kind for rule in gradsift.Policy.load("policy.yaml").rules}
+    assert set(gradsift.load().frame("skips")["rule"]) == kinds
 
 
 def test_each_run_has_an_address(serve, page, runs_db):
@@ -48,7 +49,8 @@ def test_each_run_has_an_address(serve, page, runs_db):
     expect(page).to_have_url(f"{address}/runs/3")
     page.reload()
     skipped = set(gradsift.load(runs_db).frame("skips")["layer"])
-    expect(labels(page, "heat-map")).to_have_text(sorted(skipped, reverse=True))
+    names = [name for name, _ in zoo.start("pre_ln")[1].named_modules()]
+    expect(labels(page, "heat-map")).to_have_text([name for name in names if name in skipped][::-1])
     expect(page.locator("#times")).to_be_hidden()
 
 

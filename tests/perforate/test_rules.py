@@ -185,3 +185,19 @@ def test_freezing_a_tied_weight_says_so(policy):
     ):
         zoo.train(animal, model, optimizer, 3)
     assert model.lm_head.weight.equal(before)
+
+
+def test_two_checkpointed_graphs_of_one_step_see_the_same_flags_in_their_backward_passes(policy):
+    def weights(animal):
+        model = animal.new()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with gradsift.apply(model, optimizer, policy({"kind": "freeze", "layers": "blocks.0"})):
+            for _ in range(3):
+                optimizer.zero_grad()
+                for loss in [animal.loss(model), animal.loss(model)]:
+                    loss.backward()
+                optimizer.step()
+        return dict(model.named_parameters())
+
+    checkpointed = Animal(functools.partial(Checkpointed, False), zoo.images)
+    torch.testing.assert_close(weights(checkpointed), weights(ZOO["resnet"]), rtol=0, atol=0)

@@ -1,12 +1,18 @@
 import copy
 import io
+import time
+import warnings
 
 import pytest
 import torch
+from torch.optim.swa_utils import AveragedModel
 
 import gradsift
+from gradsift import advisor
+from gradsift.store import locate, read_run
 from tests import zoo
-from tests.reference import everything
+from tests.profiler.test_tracing import Clock, Slow
+from tests.reference import everything, seed_everything
 
 FREEZE = {"kind": "freeze", "layers": ["tokens", "positions"]}
 DROP = {"kind": "branch_drop", "layers": ["blocks"], "rate": 0.5}
@@ -31,12 +37,15 @@ def test_between_steps_and_afterwards_the_model_is_the_users_own(policy, hooks_l
     animal, model, optimizer = zoo.start("pre_ln")
     model.positions.requires_grad_(False)
     theirs = flags(model)
-    with pytest.raises(ZeroDivisionError), gradsift.apply(model, optimizer, policy(FREEZE, DROP)):
+    with (
+        pytest.raises(ZeroDivisionError),
+        gradsift.apply(model, optimizer, policy(FREEZE, *[*RULES.values()][1:])),
+    ):
         for _ in range(4):
             zoo.train(animal, model, optimizer, 1)
             with torch.no_grad():
                 animal.loss(model)
-            assert flags(copy.deepcopy(model)) == theirs
+            assert flags(copy.deepcopy(model)) == flags(AveragedModel(model)) == theirs
             saved = io.BytesIO()
             torch.save((model, optimizer), saved)
             assert b"gradsift" not in saved.getvalue().replace(b"gradsift.demo.gpt", b"")
@@ -48,13 +57,25 @@ def test_between_steps_and_afterwards_the_model_is_the_users_own(policy, hooks_l
     assert gradsift.load().status == "failed"
 
 
-@pytest.mark.parametrize("break_at", [0, 1, 7])
-def test_a_resumed_run_is_bit_identical(break_at, policy):
-    chosen = policy(FREEZE | {"after": "50%"}, DROP, warmup="20%", ramp="30%")
+RULES = {
+    "freeze": FREEZE | {"after": "50%"},
+    "branch_drop": DROP,
+    "periodic": {"kind": "periodic", "layers": "blocks.0", "skip_every": 4, "fill": "stale"},
+    "magnitude": {"kind": "magnitude", "layers": "blocks", "threshold": 1, "fill": "stale"},
+    "fisher": {"kind": "fisher", "fraction": 0.4, "update_every": 3, "fill": "stale"},
+}
+
+
+@pytest.mark.parametrize("break_at", [0, 1, 7, 8])
+@pytest.mark.parametrize("kinds", [*([kind] for kind in RULES), list(RULES)], ids="+".join)
+def test_a_resumed_run_is_bit_identical(kinds, break_at, policy):
+    warnings.filterwarnings("ignore", "The min_gap guard")
+    chosen = policy(*map(RULES.get, kinds), warmup="20%", ramp="30%", min_gap=2)
     animal, model, optimizer = zoo.start("pre_ln")
     with gradsift.apply(model, optimizer, chosen, total_steps=12):
         zoo.train(animal, model, optimizer, 12)
     expected = everything(model, optimizer)
+    assert set(gradsift.load().frame("skips")["rule"]) == set(kinds)
 
     animal, model, optimizer = zoo.start("pre_ln")
     with gradsift.apply(model, optimizer, chosen, total_steps=12) as run:
@@ -102,10 +123,18 @@ def test_an_optimizer_that_has_stepped_needs_a_start_step(policy):
 
 def test_a_policy_for_another_model_is_refused_at_the_call_with_every_problem(policy, tmp_path):
     _, model, optimizer = zoo.start("resnet")
-    chosen = policy(FREEZE, {"kind": "freeze", "layers": "stems"}, source={"model": "GPT"})
+    chosen = policy(
+        FREEZE, {"kind": "freeze", "layers": "stems", "after": "50%"}, source={"model": "GPT"}
+    )
     with pytest.raises(gradsift.GradsiftError) as caught:
         gradsift.apply(model, optimizer, chosen)
-    for part in ("made for GPT", "'tokens'", "'positions'", "'stems'; the nearest names are stem"):
+    for part in (
+        "total_steps=",
+        "made for GPT",
+        "'tokens'",
+        "'positions'",
+        "'stems'; the nearest names are stem",
+    ):
         assert part in str(caught.value)
     assert list(tmp_path.iterdir()) == []
 
@@ -154,3 +183,47 @@ def test_one_model_takes_one_policy_at_a_time(policy):
         pytest.raises(gradsift.GradsiftError, match="already applying"),
     ):
         gradsift.apply(model, optimizer, policy(DROP))
+
+
+def test_no_rule_touches_the_random_generators_the_groups_or_the_state_dicts_keys(policy):
+    def leftovers(*rules):
+        seed_everything()
+        animal, model, optimizer = zoo.start("pre_ln")
+        with gradsift.apply(model, optimizer, policy(*rules), total_steps=12):
+            zoo.train(animal, model, optimizer, 12)
+            state = everything(model, optimizer)
+            random = [state[name] for name in ("torch", "numpy", "python")]
+            return random, list(model.state_dict()), optimizer.state_dict()["param_groups"]
+
+    assert leftovers(*RULES.values()) == leftovers()
+
+
+def test_the_flags_are_the_users_own_after_a_step_that_a_scaler_threw_away(policy):
+    animal, model, optimizer = zoo.start("pre_ln")
+    scaler = torch.amp.GradScaler("cpu")
+    with gradsift.apply(model, optimizer, policy(FREEZE)):
+        zoo.train(animal, model, optimizer, 1)
+        scaler.scale(animal.loss(model) * torch.inf).backward()
+        scaler.step(optimizer)
+        assert all(flags(model))
+        model.tokens.requires_grad_(False)
+        zoo.train(animal, model, optimizer, 2)
+    assert (model.tokens.weight.requires_grad, model.positions.weight.requires_grad) == (
+        False,
+        True,
+    )
+
+
+def test_the_run_records_the_time_that_it_saved(policy, monkeypatch, capsys):
+    clock = Clock()
+    monkeypatch.setattr(time, "perf_counter", clock)
+    model = torch.nn.Sequential(Slow(clock, 10, 40), Slow(clock, 10, 40))
+    optimizer = torch.optim.SGD(model.parameters())
+    with gradsift.apply(model, optimizer, policy({"kind": "freeze", "layers": 0}, warmup=10)):
+        for _ in range(20):
+            model(torch.randn(4)).sum().backward()
+            optimizer.step()
+    assert "skipped work in 10 of 20 steps" in capsys.readouterr().err
+    report = advisor.report(read_run(locate(None)))
+    assert (report.time_saved, report.held) == (pytest.approx(0.2), {"warmup": 10})
+    assert "saved about 0.4 s, or 20%" in report.verdict

@@ -69,7 +69,18 @@ def _with_rule(text):
         ("[" * 5000, "nested too deeply"),
         ("#" * 1_000_001, "too large"),
         (_with_rule("kind: freze"), "did you mean 'freeze'"),
-        (_with_rule("kind: periodic"), "knows freeze, branch_drop"),
+        (_with_rule("kind: prune"), "knows freeze, periodic"),
+        (_with_rule("kind: periodic"), "skip_every: is missing"),
+        (_with_rule("kind: periodic, skip_every: 1"), "2 or more"),
+        (_with_rule("kind: periodic, skip_every: 3.5"), "whole number"),
+        (_with_rule("kind: periodic, skip_every: 2"), "min_gap guard of 3"),
+        (_with_rule("kind: periodic, skip_every: 3, fill: zero"), "must be none or stale"),
+        (_with_rule("kind: freeze, fill: stale"), "unknown key 'fill'"),
+        (_with_rule("kind: magnitude, threshold: 0"), "not above 0"),
+        (_with_rule("kind: fisher, fraction: 20, update_every: 3"), "write 20%"),
+        (_with_rule("kind: periodic, skip_every: 2, after: 5%"), "(?s)warmup guard.*min_gap guard"),
+        (_with_rule("kind: magnitude, threshold: 1") + "\nguards: {max_skipped: 0}", "max_skipped"),
+        ("format: 1\nrules: []\nguards: {backoff: maybe}", "must be true or false"),
         (_with_rule("kind: freeze, layers: [*.norm]"), "in quotes"),
         (_with_rule("kind: freeze, layers: []"), "layers is empty"),
         (_with_rule("kind: freeze, after: 1"), "rule 1, after: 1 could be step 1 or the whole run"),
@@ -105,12 +116,19 @@ optional = {"after": points, "reason": st.text(st.characters(codec="utf-8"), max
 rules = st.fixed_dictionaries({"kind": st.just("freeze"), **common}, optional=optional) | (
     st.fixed_dictionaries({"kind": st.just("branch_drop"), "rate": st.floats(0, 1), **common})
 )
+fill = {"fill": st.sampled_from(["none", "stale"])}
+for kind, keys in {
+    "periodic": {"skip_every": st.integers(3, 999)},
+    "magnitude": {"threshold": st.floats(1e-12, 1e3)},
+    "fisher": {"fraction": st.floats(0, 1), "update_every": st.integers(2, 999)},
+}.items():
+    rules |= st.fixed_dictionaries({"kind": st.just(kind), **common, **keys}, optional=fill)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(rules=st.lists(rules, max_size=3), ramp=points, name=st.sampled_from(["p.yaml", "p.json"]))
 def test_a_saved_policy_loads_as_it_was(rules, ramp, name):
-    policy = Policy(format=1, rules=rules, guards={"warmup": 0.0, "ramp": ramp})
+    policy = Policy(format=1, rules=rules, guards={"warmup": 0.0, "ramp": ramp, "backoff": False})
     policy.save(name)
     assert repr(Policy.load(name)) == repr(policy)
 

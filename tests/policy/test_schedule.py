@@ -1,9 +1,14 @@
+import dataclasses
+import itertools
+import math
+
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradsift import Policy
-from gradsift.policy import Schedule, Skipped
+from gradsift import GradsiftError, Policy
+from gradsift.policy import History, Schedule, Skipped
 from gradsift.policy.names import covers, shortest
 from gradsift.records import Branch, Model, Parameter
 
@@ -45,7 +50,7 @@ def test_nothing_is_skipped_before_the_warmup_and_all_is_after_it(warmup, total)
     rules = [{"kind": "freeze", "layers": "stem"}, {"kind": "branch_drop", "rate": 1}]
     policy = Policy(format=1, rules=rules, guards={"warmup": f"{warmup}%", "ramp": 0})
     schedule = Schedule(policy, MODEL, total)
-    idle = [schedule.at(step) == Skipped() for step in range(total)]
+    idle = [schedule.at(step) == Skipped(held_by=frozenset(["warmup"])) for step in range(total)]
     assert idle == sorted(idle, reverse=True)
     assert abs(sum(idle) - warmup * total / 100) <= 0.5
 
@@ -82,5 +87,115 @@ def test_the_seed_fixes_the_draws(policy):
 )
 def test_a_rule_that_does_less_than_it_says_is_pointed_out(rules, caution, policy):
     chosen = policy(*({"kind": "freeze", "layers": "stem"} | r for r in rules), warmup="10%")
-    [found] = Schedule(chosen, MODEL, 100).cautions()
+    [found] = Schedule(chosen, MODEL, 100).fit.cautions()
     assert caution in found
+
+
+def play(chosen, norms, model=MODEL):
+    """Each step's plan, in a run whose gradient norms are these."""
+    schedule, history = Schedule(chosen, model, len(norms)), History.empty(len(LAYERS))
+    plans = []
+    for step, row in enumerate(norms):
+        plans.append(schedule.at(step, history))
+        read = schedule.to_read(step) - plans[-1].frozen
+        schedule.read(step, history, {number: row[number] for number in read})
+    return plans
+
+
+def steps_of(plans, number):
+    return [step for step, plan in enumerate(plans) if number in plan.frozen]
+
+
+def test_periodic_skips_one_step_in_each_period_and_max_skipped_keeps_the_first_layers(policy):
+    plans = play(policy({"kind": "periodic", "skip_every": 4}, max_skipped=0.4), np.ones((12, 6)))
+    assert [steps_of(plans, number) for number in (0, 1, 2)] == [[3, 7, 11], [3, 7, 11], []]
+    assert [plan.held_by for plan in plans[2:4]] == [set(), {"max_skipped"}]
+
+
+@pytest.mark.parametrize(
+    ("min_gap", "expected"), [(1, [6, 7, 8, 9, 11, 12, 13, 14]), (3, [6, 9, 12])]
+)
+def test_magnitude_rests_a_quiet_layer_and_measures_it_again(min_gap, expected, policy):
+    norms = np.ones((20, 6))
+    norms[5:13, 1] = 0.1
+    plans = play(policy({"kind": "magnitude", "threshold": 0.5}, min_gap=min_gap), norms)
+    assert steps_of(plans, 1) == expected
+    assert {number for plan in plans for number in plan.frozen} == {1}
+    assert any("min_gap" in plan.held_by for plan in plans) == (min_gap == 3)
+
+
+@pytest.mark.parametrize("broken", [math.nan, math.inf])
+def test_a_norm_that_is_not_finite_is_not_a_small_one(broken, policy):
+    norms = np.ones((8, 6))
+    norms[3] = broken
+    assert not any(p.frozen for p in play(policy({"kind": "magnitude", "threshold": 0.5}), norms))
+
+
+def test_fisher_rests_the_layers_with_least_information_for_each_element(policy):
+    sizes = [4, 400, 4, 4, 4, 4]
+    parameters = [
+        dataclasses.replace(p, size=n) for p, n in zip(MODEL.parameters, sizes, strict=True)
+    ]
+    norms = np.tile([3.0, 5.0, 3.0, 1.0, 3.0, 3.0], (150, 1))
+    norms[30:, 3] = 9.0
+    norms[30:, 4] = 0.1
+    chosen = policy({"kind": "fisher", "fraction": 0.34, "update_every": 3}, min_gap=3)
+    plans = play(chosen, norms, dataclasses.replace(MODEL, parameters=tuple(parameters)))
+    assert [plan.frozen for plan in plans[:4]] == [set(), {1, 3}, {1, 3}, set()]
+    assert plans[-1].frozen == {1, 4}
+
+
+def test_fill_gives_way_to_freeze_to_a_dropped_branch_and_to_a_rule_without_it(policy):
+    chosen = policy(
+        {"kind": "periodic", "skip_every": 2, "fill": "stale", "exclude": "head"},
+        {"kind": "freeze", "layers": "stem"},
+        {"kind": "branch_drop", "layers": "blocks.1", "rate": 1},
+        {"kind": "fisher", "layers": "blocks.10.up", "fraction": 1, "update_every": 2},
+    )
+    plan = play(chosen, np.ones((2, 6)))[1]
+    assert (plan.frozen, plan.stale) == ({0, 1, 2, 3, 4}, {4})
+
+
+def test_the_ramp_thins_intermittent_skips_and_says_so(policy):
+    chosen = policy({"kind": "periodic", "layers": "stem", "skip_every": 2}, ramp="100%")
+    plans = play(chosen, np.ones((4000, 6)))
+    halves = [len(steps_of(plans[start : start + 2000], 0)) / 1000 for start in (0, 2000)]
+    assert halves == pytest.approx([0.25, 0.75], abs=0.04)
+    assert all(bool(plan.frozen) != ("ramp" in plan.held_by) for plan in plans[1::2])
+
+
+def test_a_layer_that_the_loss_does_not_reach_does_not_count_as_training(policy):
+    unused = dataclasses.replace(MODEL.parameters[-1], unused=True)
+    model = dataclasses.replace(MODEL, parameters=(*MODEL.parameters[:-1], unused))
+    with pytest.raises(GradsiftError, match="nothing would train"):
+        Schedule(policy({"kind": "freeze", "exclude": "head"}), model, 2)
+    assert 4 not in Schedule(policy({"kind": "periodic", "skip_every": 2}), model, 2).at(1).frozen
+
+
+@given(
+    min_gap=st.integers(1, 4),
+    most=st.floats(0.01, 1),
+    threshold=st.floats(0.5, 3),
+    fraction=st.floats(0, 1),
+    seed=st.integers(0, 99),
+)
+def test_no_mix_of_rules_breaks_a_guard(min_gap, most, threshold, fraction, seed):
+    rules = [
+        {"kind": "periodic", "skip_every": 4},
+        {"kind": "magnitude", "threshold": threshold},
+        {"kind": "fisher", "fraction": fraction, "update_every": 3},
+        {"kind": "branch_drop", "rate": 0.5},
+    ]
+    chosen = Policy(format=1, rules=rules, guards={"min_gap": min_gap, "max_skipped": most})
+    plans = play(chosen, np.random.default_rng(seed).lognormal(size=(40, 6)))
+    assert not any(plan.frozen or plan.dropped for plan in plans[:4])
+    for plan in plans:
+        gone = plan.frozen.union(*(b.parameters for b in MODEL.branches if b.name in plan.dropped))
+        assert len(plan.frozen) / 6 <= most + 1e-9 and len(gone) < 6
+    for number in range(6):
+        spaced = [
+            step
+            for step, plan in enumerate(plans)
+            if any(kind != "fisher" and number in numbers for kind, numbers in plan.kinds)
+        ]
+        assert all(later - earlier >= min_gap for earlier, later in itertools.pairwise(spaced))

@@ -26,14 +26,18 @@ _CHECKS = (
     gradients.sparse,
     timing.costly_backward,
     timing.input_bound,
+    timing.slow_optimizer,
+    timing.page_faults,
+    timing.idle_branches,
 )
 
 
 def diagnose(data: RunData) -> list[Finding]:
-    """The findings, worst first."""
+    """The findings, worst first. Among the rest, those with most time at stake lead."""
     if not data.steps:
         return []
     evidence = Evidence(data)
     with np.errstate(all="ignore"):
         found = [finding for check in _CHECKS if (finding := check(evidence)) is not None]
-    return sorted(found, key=lambda finding: typing.get_args(Severity).index(finding.severity))
+    order = typing.get_args(Severity)
+    return sorted(found, key=lambda one: (order.index(one.severity), -(one.time_at_stake or 0)))

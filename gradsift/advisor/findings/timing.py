@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+from gradsift.advisor.costs import priceable, saved_ms
 from gradsift.advisor.findings.evidence import FEWEST_STEPS, Evidence
+from gradsift.advisor.harm import Harm
+from gradsift.advisor.layers import module_times
+from gradsift.advisor.reliability import ALLOCATOR, heavy_faults
+from gradsift.policy import Skipped
 from gradsift.records import Finding
 
 _COSTLY = 0.1
 _WAITING = 0.3
+_SLOW_OPTIMIZER = 0.05
+# A branch is idle under this effect, if it also earns under half of its share of the time.
+_IDLE_EFFECT = 0.15
+_IDLE_TIME = 0.15
 
 
 def costly_backward(run: Evidence) -> Finding | None:
@@ -40,4 +49,74 @@ def input_bound(run: Evidence) -> Finding | None:
         "That is usually data loading: add DataLoader workers, or prepare the data beforehand. "
         "Skipping backward work cannot shorten it.",
         next(step for step, data, wall in steps if data > _WAITING * wall),
+        share,
+    )
+
+
+def slow_optimizer(run: Evidence) -> Finding | None:
+    steps = [step for step in run.data.steps[1:] if not step.traced]
+    all_ms = sum(step.wall_ms - step.overhead_ms for step in steps)
+    if not run.data.model.unfused or len(run.data.steps) < FEWEST_STEPS or all_ms <= 0:
+        return None
+    share = sum(step.optimizer_ms for step in steps) / all_ms
+    if share <= _SLOW_OPTIMIZER:
+        return None
+    name = " and ".join(dict.fromkeys(run.data.model.unfused))
+    return Finding(
+        "slow_optimizer",
+        "info",
+        (),
+        f"The optimizer takes {share:.0%} of training time, and {name} is not fused.",
+        f"Pass fused=True to {name}. It does the same update in one pass over memory.",
+        run.first_step,
+        share,
+    )
+
+
+def page_faults(run: Evidence) -> Finding | None:
+    faults = heavy_faults(run.data)
+    if faults is None or len(run.data.steps) < FEWEST_STEPS:
+        return None
+    return Finding(
+        "page_faults",
+        "info",
+        (),
+        f"A step has {faults.per_step:,.0f} page faults, and the kernel takes {faults.share:.0%} "
+        "of the processor's time.",
+        f"The allocator returns memory at every step. With glibc, start Python with {ALLOCATOR}.",
+        run.first_step,
+        faults.share,
+    )
+
+
+def idle_branches(run: Evidence) -> Finding | None:
+    data, graph = run.data, priceable(run.data)
+    branches = data.model.branches
+    if graph is None or not branches or len(data.steps) < FEWEST_STEPS:
+        return None
+    progress = Harm(data, graph).progress
+    saved = saved_ms([Skipped(dropped=frozenset([b.name])) for b in branches], data.model, graph)
+    backward_ms = sum(node.ms for node in graph.nodes) + graph.optimizer_ms
+    idle = {
+        branch: ms
+        for branch, ms in zip(branches, saved.tolist(), strict=True)
+        if graph.effects.get(branch.name, 1.0) < _IDLE_EFFECT
+        and 0 < progress[list(branch.parameters)].sum() < ms / backward_ms / 2
+    }
+    layers = {data.model.parameters[n].layer for branch in idle for n in branch.parameters}
+    forward_ms = sum(time.forward for name, time in module_times(data).items() if name in layers)
+    share = min(1.0, (sum(idle.values()) + forward_ms) / graph.step_ms)
+    if share <= _IDLE_TIME:
+        return None
+    earned = sum(progress[list(branch.parameters)].sum() for branch in idle)
+    return Finding(
+        "idle_branches",
+        "info",
+        tuple(branch.name for branch in idle),
+        f"{len(idle)} of {len(branches)} residual branches hardly change the gradient. They take "
+        f"{share:.0%} of training time and earn {earned:.0%} of the loss decrease.",
+        "The model may be too deep for this task. Try fewer blocks, which shortens the forward "
+        "pass too.",
+        run.first_step,
+        share,
     )

@@ -54,6 +54,9 @@ def upgrade() -> None:
         sa.Column("unplaced_ms", sa.Double),
         sa.Column("clipped", sa.Boolean),
         sa.Column("norm_before_clip", sa.Double),
+        sa.Column("page_faults", sa.BigInteger),
+        sa.Column("system_share", sa.Double),
+        sa.Column("held_by", sa.Text),
     )
     op.create_table(
         "series",
@@ -91,4 +94,9 @@ def upgrade() -> None:
         sa.Column("step", sa.BigInteger, primary_key=True),
         sa.Column("rule", sa.Text, primary_key=True),
         sa.Column("modules", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "trials",
+        sa.Column("id", sa.Integer, primary_key=True),
+        sa.Column("body", sa.Text, nullable=False),
     )

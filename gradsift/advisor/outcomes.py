@@ -1,0 +1,119 @@
+"""How a run went: its time, and the course of what it logged."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gradsift.errors import GradsiftError
+from gradsift.policy import Policy
+from gradsift.policy.schema import from_text
+from gradsift.records import Floats, Integers, RunData
+
+#: A logged value is read as its mean over this many steps.
+WINDOW = 20
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One run, or the mean of one for each seed."""
+
+    #: Those of the first run.
+    id: int
+    name: str
+    runs: tuple[int, ...]
+    steps: int
+    #: The mean, leaving out the cold first step.
+    step_ms: float
+    seconds: float
+    #: Each metric's mean over the last steps at the end of its series.
+    metrics: dict[str, float]
+    #: The final value of the metric that the runs are judged by.
+    quality: float | None = None
+    #: None if it never got there.
+    seconds_to_target: float | None = None
+
+
+class Curve(NamedTuple):
+    """One logged name."""
+
+    steps: Integers
+    values: Floats
+    #: The training time up to each of those steps.
+    seconds: Floats
+
+    def smoothed(self) -> Floats:
+        """Each value's mean with those of the `WINDOW` steps up to it."""
+        firsts = np.searchsorted(self.steps, self.steps - WINDOW, side="right").tolist()
+        with np.errstate(all="ignore"):
+            return np.array([self.values[a : b + 1].mean() for b, a in enumerate(firsts)])
+
+    def last(self) -> dict[int, float]:
+        late = self.steps > self.steps[-1] - WINDOW
+        return dict(zip(self.steps[late].tolist(), self.values[late].tolist(), strict=True))
+
+
+def applied_policy(data: RunData) -> Policy | None:
+    """The run's policy, if it has one with any rule."""
+    if data.policy is None:
+        return None
+    policy = from_text(data.policy, "json", f"The policy of run {data.info.id}")
+    return policy if policy.rules else None
+
+
+def step_times(data: RunData) -> Floats:
+    """A run that skips pays for gradsift's work. One that does not is spared it, to be fair.
+
+    The cold first step counts as an ordinary one, as do a plain run's traced steps: what tracing
+    costs cannot all be measured.
+    """
+    if applied_policy(data) is not None:
+        times = np.array([step.wall_ms for step in data.steps])
+    else:
+        times = np.array([np.nan if s.traced else s.wall_ms - s.overhead_ms for s in data.steps])
+    times[:1] = np.nan
+    if np.isnan(times).all():
+        raise GradsiftError(
+            f"Run {data.info.id} has too few steps to time: {len(times)}. Pick a longer run."
+        )
+    return np.where(np.isnan(times), np.nanmean(times), times)
+
+
+def curves(data: RunData) -> dict[str, Curve]:
+    numbers = np.array([step.step for step in data.steps])
+    elapsed = np.concatenate([[0.0], step_times(data).cumsum() / 1e3])
+    by_name: dict[str, list[tuple[int, float]]] = {}
+    for metric in data.metrics:
+        by_name.setdefault(metric.name, []).append((metric.step, metric.value))
+    found = {}
+    for name, logged in by_name.items():
+        steps, values = map(np.array, zip(*sorted(logged), strict=True))
+        found[name] = Curve(steps, values, elapsed[np.searchsorted(numbers, steps, side="right")])
+    return found
+
+
+def mean(values: Sequence[float]) -> float:
+    """Unlike `statistics.fmean`, it takes infinities of both signs."""
+    return sum(values) / len(values)
+
+
+def outcome(*runs: RunData) -> Outcome:
+    times = [step_times(data) for data in runs]
+    finals = [
+        {name: mean(list(curve.last().values())) for name, curve in curves(data).items()}
+        for data in runs
+    ]
+    shared = [name for name in finals[0] if all(name in final for final in finals)]
+    return Outcome(
+        id=runs[0].info.id,
+        name=runs[0].info.name,
+        runs=tuple(data.info.id for data in runs),
+        steps=round(statistics.fmean(map(len, times))),
+        step_ms=statistics.fmean(float(ms.mean()) for ms in times),
+        seconds=statistics.fmean(float(ms.sum()) for ms in times) / 1e3,
+        metrics={name: mean([final[name] for final in finals]) for name in shared},
+    )

@@ -1,0 +1,72 @@
+"""What an applied run saved, judged against its own steps that skipped nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradsift.records import RunData, Step
+
+# The allocator and the caches are still cold in these.
+_COLD_STEPS = 2
+
+
+@dataclass
+class Savings:
+    """Running sums, so that a long run can keep them as it goes."""
+
+    steps: int = 0
+    skipping_steps: int = 0
+    _ms: float = 0.0
+    _full: int = 0
+    _full_ms: float = 0.0
+    _lighter: int = 0
+    _lighter_ms: float = 0.0
+
+    @classmethod
+    def of(cls, data: RunData) -> Savings:
+        savings, skipping = cls(), {skip.step for skip in data.skips}
+        for step in data.steps:
+            savings.add(step, skipped=step.step in skipping)
+        return savings
+
+    def add(self, step: Step, *, skipped: bool) -> None:
+        self.steps += 1
+        self.skipping_steps += skipped
+        self._ms += step.wall_ms
+        if self.steps <= _COLD_STEPS:
+            return
+        if skipped:
+            self._lighter += 1
+            self._lighter_ms += step.wall_ms
+        else:
+            self._full += 1
+            self._full_ms += step.wall_ms - step.overhead_ms
+
+    @property
+    def full_step_ms(self) -> float | None:
+        """None if every step skipped something."""
+        return self._full_ms / self._full if self._full else None
+
+    @property
+    def seconds(self) -> float | None:
+        full = self.full_step_ms
+        return None if full is None else (full * self._lighter - self._lighter_ms) / 1e3
+
+    @property
+    def share(self) -> float | None:
+        """Of the time that the run would have taken."""
+        seconds = self.seconds
+        return None if seconds is None else seconds / (self._ms / 1e3 + seconds)
+
+    def sentence(self) -> str:
+        if not self.skipping_steps:
+            return f"Nothing was skipped in {self.steps} steps."
+        skipped = f"The policy skipped work in {self.skipping_steps} of {self.steps} steps"
+        if self.seconds is None or self.share is None:
+            return f"{skipped}. It has no full step to judge the saving by."
+        if self.seconds <= 0:
+            return f"{skipped}, but they were no faster than its {self._full} full steps."
+        return (
+            f"{skipped}. Judged by its {self._full} full steps, that saved about "
+            f"{self.seconds:.1f} s, or {self.share:.0%}."
+        )

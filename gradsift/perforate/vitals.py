@@ -1,0 +1,70 @@
+"""Reads the loss, and now and then the gradients, for the guards in `policy/brakes.py`."""
+
+from __future__ import annotations
+
+import math
+from typing import SupportsFloat
+
+import numpy as np
+from torch import Tensor
+
+from gradsift.attach import internals
+from gradsift.attach.clock import Clock
+from gradsift.attach.target import Target
+from gradsift.attach.tensors import Sampler
+from gradsift.policy.brakes import Brakes
+
+# Elements of each gradient. The guards look for gross changes, so a few are enough.
+_SAMPLE = 256
+
+
+class Vitals:
+    def __init__(self, target: Target, clock: Clock, names: list[str]) -> None:
+        self._target = target
+        self._clock = clock
+        self._names = names
+        self._sampler = Sampler(clock, size=_SAMPLE)
+        self._latest: SupportsFloat | None = None
+        self._losses: list[SupportsFloat] = []
+
+    @property
+    def losses(self) -> list[float]:
+        """Each step's loss since the last reading."""
+        self._clock.stamp().wait()
+        return [float(loss) for loss in self._losses]
+
+    @losses.setter
+    def losses(self, losses: list[float]) -> None:
+        self._losses = list(losses)
+
+    def on_backward(self, roots: list[Tensor]) -> None:
+        """A step's loss is that of its last backward pass: a scaler may have voided the others."""
+        if len(roots) == 1 and roots[0].numel() == 1 and roots[0].is_floating_point():
+            scale = internals.loss_scale(roots[0])
+            loss = roots[0].detach() if scale is None else roots[0].detach() / scale
+            self._latest = self._clock.fetch(loss)
+
+    def end_step(self) -> None:
+        if self._latest is not None:
+            self._losses.append(self._latest)
+        self._latest = None
+
+    def read(self, brakes: Brakes, step: int, *, skipping: bool) -> None:
+        """On a device this waits for the backward pass."""
+        gradients = self._target.gradients(range(len(self._names)))
+        samples = {number: self._sampler.take(gradient) for number, gradient in gradients.items()}
+        scale = float(self._target.gradient_scale(0))
+        losses, self._losses = self.losses, []
+        # Another optimizer's gradients may still carry a scaler's factor.
+        first = set(self._target.held_by(0))
+        elements, square = {}, 0.0
+        with np.errstate(all="ignore"):
+            for number, sample in samples.items():
+                values, size = np.abs(sample()).astype(float), gradients[number].numel()
+                spread = size / len(values)
+                elements[self._names[number]] = (spread * int(np.count_nonzero(values)), size)
+                if number in first:
+                    square += spread * float(values @ values)
+        brakes.read_density(elements)
+        brakes.read_norm(step, math.sqrt(square) / scale, skipping=skipping)
+        brakes.read_losses(step, losses, skipping=skipping)

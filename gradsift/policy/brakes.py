@@ -1,0 +1,90 @@
+"""The two guards that go by how training is doing: `min_density` and `backoff`."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+
+from pydantic import BaseModel
+
+from gradsift.policy.schema import Guards
+
+#: Steps between readings.
+READ_EVERY = 10
+# The gradient norm has blown up at this many times its usual largest, which may grow by the second
+# factor at a reading.
+_NORM_BLOWN, _NORM_GROWTH = 10.0, 1.5
+
+
+class Brakes(BaseModel):
+    """The guards' state, which goes into a checkpoint as it is."""
+
+    #: Why `backoff` has ended all skipping, if it has.
+    blown: str | None = None
+    #: Each parameter's count of nonzero gradient elements and of all, when it was last read.
+    elements: dict[str, tuple[float, int]] = {}
+    largest_norm: float | None = None
+    first_loss: float | None = None
+    lowest_loss: float | None = None
+    #: A typical loss above this is a blow-up.
+    loss_limit: float | None = None
+
+    @property
+    def density(self) -> float:
+        total = sum(size for _, size in self.elements.values())
+        return sum(nonzero for nonzero, _ in self.elements.values()) / total if total else 1.0
+
+    def holding(self, guards: Guards) -> dict[str, str]:
+        """The guards that stop all skipping now, each with what to tell the user."""
+        found = {}
+        if guards.backoff and self.blown:
+            found["backoff"] = (
+                f"The backoff guard has ended all skipping: {self.blown}. Training goes on with "
+                "plain backprop. If the run does not recover, go back to a checkpoint."
+            )
+        if self.density < guards.min_density:
+            found["min_density"] = (
+                f"The min_density guard has stopped all skipping: {self.density:.1%} of the "
+                f"gradients' elements are nonzero, under its {guards.min_density:.1%}. "
+                "Lower guards.min_density to skip regardless."
+            )
+        return found
+
+    def read_density(self, elements: Mapping[str, tuple[float, int]]) -> None:
+        self.elements |= elements
+
+    def read_norm(self, step: int, norm: float, *, skipping: bool) -> None:
+        largest = self.largest_norm
+        if not math.isfinite(norm):
+            self._blow(f"the gradient norm was {norm} at step {step}", skipping)
+        elif not largest or not skipping:
+            self.largest_norm = max(norm, largest or 0.0)
+        elif norm > _NORM_BLOWN * largest:
+            self._blow(f"the gradient norm rose from {largest:.3g} to {norm:.3g} by step {step}")
+        else:
+            self.largest_norm = max(largest, min(norm, _NORM_GROWTH * largest))
+
+    def read_losses(self, step: int, losses: Sequence[float], *, skipping: bool) -> None:
+        """Take in the losses since the last reading. Their median ignores a hard batch or two."""
+        if not all(map(math.isfinite, losses)):
+            self._blow(f"the loss was not finite by step {step}", skipping)
+        elif len(losses) >= READ_EVERY // 2:
+            self._read_typical(step, statistics.median(losses), max(losses) - min(losses), skipping)
+
+    def _read_typical(self, step: int, loss: float, spread: float, skipping: bool) -> None:
+        if self.first_loss is None:
+            self.first_loss = loss
+        if self.lowest_loss is None or self.loss_limit is None or loss < self.lowest_loss:
+            # Doubled, half of all its progress given back, and well outside its noise.
+            room = max(abs(loss), (self.first_loss - loss) / 2, 2 * spread)
+            self.lowest_loss, self.loss_limit = loss, loss + room
+        elif loss > self.loss_limit:
+            rose = f"the loss rose from {self.lowest_loss:.3g} to {loss:.3g} by step {step}"
+            self._blow(rose, skipping)
+            # Before any skipping the rise is the run's own, so it sets the level to go by.
+            self.lowest_loss = None
+
+    def _blow(self, why: str, skipping: bool = True) -> None:
+        if skipping and self.blown is None:
+            self.blown = why

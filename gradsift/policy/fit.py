@@ -1,0 +1,179 @@
+"""A policy's rules matched to a model's layers and a run's steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from gradsift.errors import PolicyError
+from gradsift.policy.names import all_names, covers, nearest
+from gradsift.policy.rules import BranchDrop, Freeze, Rule
+from gradsift.policy.schema import Policy
+from gradsift.records import Model, label
+
+_R_co = TypeVar("_R_co", bound=Rule, covariant=True)
+_R = TypeVar("_R", bound=Rule)
+
+
+@dataclass(frozen=True)
+class Fitted(Generic[_R_co]):
+    """One rule, with what it takes: all that it matches and no later rule of its kind does."""
+
+    rule: _R_co
+    #: Its place in the file, from 1.
+    number: int
+    #: The step that the rule asks to start at, and the one that the warm-up lets it.
+    asked: int
+    start: int
+    end: float
+    parameters: frozenset[int]
+    branches: tuple[str, ...]
+
+    def acts(self, step: int) -> bool:
+        return self.start <= step < self.end
+
+
+def uses_shares(policy: Policy) -> bool:
+    """Whether the policy cannot be placed in a run of unknown length."""
+    points = [point for rule in policy.rules for point in (rule.after, rule.until)]
+    if policy.rules:
+        points.append(policy.guards.warmup)
+    if any(not isinstance(rule, Freeze) for rule in policy.rules):
+        points.append(policy.guards.ramp)
+    return any(isinstance(point, float) and point > 0 for point in points)
+
+
+class Fit:
+    """While the model's branches are unknown, `branch_drop` rules take none."""
+
+    def __init__(self, policy: Policy, model: Model, total_steps: int) -> None:
+        self.policy = policy
+        self.model = model
+        self._total_steps = total_steps
+        self.warmup = self._step_of(policy.guards.warmup)
+        self.ramp = self._step_of(policy.guards.ramp)
+        #: One of these must train in every step: `backward()` raises on a loss that needs none.
+        self.training = frozenset(
+            number for number, p in enumerate(model.parameters) if p.trainable and not p.unused
+        )
+        self.rules = list(self._fit_rules())[::-1]
+
+    def of_kind(self, kind: type[_R]) -> list[Fitted[_R]]:
+        return [fitted for fitted in self.rules if isinstance(fitted.rule, kind)]  # type: ignore[misc]
+
+    def frozen_at(self, step: int) -> frozenset[int]:
+        acting = (f.parameters for f in self.of_kind(Freeze) if f.acts(step))
+        return frozenset[int]().union(*acting)
+
+    def problems(self) -> list[str]:
+        """The ways in which the policy does not fit."""
+        problems = [problem for fitted in self.rules for problem in self._unmatched(fitted)]
+        for start in sorted({fitted.start for fitted in self.of_kind(Freeze)}):
+            if self.training and self.frozen_at(start) >= self.training:
+                last = label(self.model.parameters[max(self.training)].layer)
+                problems.append(
+                    f"from step {start} every parameter is frozen, so nothing would train; "
+                    f"exclude a layer, such as {last}"
+                )
+                break
+        return problems
+
+    def refuse(self, others: Collection[str] = ()) -> None:
+        """Raise `PolicyError` if there are problems, of the fit or `others`, and list them all."""
+        misfits = self.problems()
+        listed = "".join(f"\n  - {problem}" for problem in (*others, *misfits))
+        if misfits:
+            made_for = self._made_for()
+            origin = f" It was made for {made_for}." if made_for else ""
+            raise PolicyError(
+                f"The policy does not fit this model ({self.model.name}).{origin}{listed}\n"
+                "Edit the policy, or profile this model and run `gradsift recommend`."
+            )
+        if others:
+            raise PolicyError(f"The policy cannot be applied:{listed}")
+
+    def cautions(self) -> list[str]:
+        """Ways in which the policy fits, but may not do what its author meant."""
+        found = []
+        if made_for := self._made_for():
+            found.append(
+                f"The policy was made for {made_for} and this model is {self.model.name}, "
+                "so its prediction may not hold."
+            )
+        for fitted in self.rules:
+            found += self._cautions_of(fitted)
+        return found
+
+    def _made_for(self) -> str | None:
+        """The model that the policy came from, if that is another."""
+        source = self.policy.source
+        return source.model if source and source.model != self.model.name else None
+
+    def _step_of(self, point: int | float) -> int:
+        return point if isinstance(point, int) else round(point * self._total_steps)
+
+    def _fit_rules(self) -> Iterator[Fitted[Rule]]:
+        """From the last, since within a kind the last matching rule wins."""
+        taken: dict[str, set[int | str]] = {}
+        for number, rule in reversed(list(enumerate(self.policy.rules, 1))):
+            gone = taken.setdefault(rule.kind, set())
+            parameters: list[int] = []
+            branches: list[str] = []
+            if isinstance(rule, BranchDrop):
+                names = (branch.name for branch in self.model.branches or ())
+                branches = [name for name in names if name not in gone and _matches(rule, [name])]
+            else:
+                free = ((n, p) for n, p in enumerate(self.model.parameters) if n not in gone)
+                parameters = [n for n, parameter in free if _matches(rule, parameter.names)]
+            gone.update(parameters, branches)
+            asked = self._step_of(rule.after or 0)
+            end = math.inf if rule.until is None else self._step_of(rule.until)
+            start = max(self.warmup, asked)
+            yield Fitted(rule, number, asked, start, end, frozenset(parameters), tuple(branches))
+
+    def _unmatched(self, fitted: Fitted[Rule]) -> Iterator[str]:
+        rule, model = fitted.rule, self.model
+        names = all_names(model)
+        unknown = [p for p in (*rule.layers, *rule.exclude) if not covers([p], names)]
+        for pattern in unknown:
+            near = nearest(pattern, [name for name in model.modules if name] or names)
+            yield (
+                f"rule {fitted.number}: no layer is named {pattern!r}; the nearest names are {near}"
+            )
+        if isinstance(rule, BranchDrop) and model.branches is not None and not unknown:
+            branches = [branch.name for branch in model.branches]
+            for pattern in rule.layers:
+                if not covers([pattern], branches):
+                    yield f"rule {fitted.number}: {pattern!r} covers no residual branch; " + (
+                        f"the nearest branches are {nearest(pattern, branches)}"
+                        if branches
+                        else "none was found in this model"
+                    )
+
+    def _cautions_of(self, fitted: Fitted[Rule]) -> Iterator[str]:
+        rule, number = fitted.rule, fitted.number
+        if rule.after is not None and fitted.asked < self.warmup:
+            yield f"The warmup guard holds rule {number} back until step {self.warmup}."
+        if not fitted.acts(fitted.start) or 0 < self._total_steps <= fitted.start:
+            yield f"Rule {number} never acts: it would start at step {fitted.start}."
+        if isinstance(rule, BranchDrop):
+            idle = self.model.branches is not None and not fitted.branches
+        else:
+            idle = not any(self.model.parameters[n].trainable for n in fitted.parameters)
+        if idle:
+            yield (
+                f"Rule {number} does nothing: its layers are not trained, "
+                "or a later rule of its kind takes them all."
+            )
+        for index in sorted(fitted.parameters):
+            names = self.model.parameters[index].names
+            if others := [name for name in names if not covers(rule.layers, [name])]:
+                named = next(name for name in names if name not in others)
+                doing = "Freezing {} also freezes" if rule.kind == "freeze" else "Skipping {} skips"
+                yield f"{doing.format(named)} {others[0]}: they are one weight."
+
+
+def _matches(rule: Rule, names: Collection[str]) -> bool:
+    return covers(rule.layers, names) and not covers(rule.exclude, names)

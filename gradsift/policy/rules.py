@@ -1,0 +1,123 @@
+"""What a rule may say."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from gradsift.policy.values import Factor, Fill, Names, Period, Point, Share
+
+
+def _nearest(word: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"this version knows {', '.join(known)}"
+
+
+def earlier(first: int | float, second: int | float) -> bool:
+    """Whether one point is earlier than another, as far as can be told with no `total_steps`."""
+    return type(first) is type(second) and first < second
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: object) -> object:
+        if isinstance(data, dict):
+            known = list(cls.model_fields)
+            unknown = [str(key) for key in data if key not in known]
+            if unknown:
+                raise ValueError(
+                    "; ".join(f"unknown key {key!r} ({_nearest(key, known)})" for key in unknown)
+                )
+        return data
+
+
+class _Rule(Section):
+    kind: str
+    #: `*` matches within one dotted segment, and a name covers all below it.
+    layers: Names = ("*",)
+    exclude: Names = ()
+    #: The first step at which the rule acts.
+    after: Point | None = None
+    #: The first step at which it no longer does.
+    until: Point | None = None
+    reason: str | None = None
+
+    @model_validator(mode="after")
+    def _can_act(self) -> Self:
+        if not self.layers:
+            raise ValueError("layers is empty; name a layer, or remove the rule")
+        if self.after is not None and self.until is not None:
+            same = type(self.after) is type(self.until) and self.after == self.until
+            if same or earlier(self.until, self.after):
+                raise ValueError(
+                    "until is not later than after, so it never acts; swap or mend them"
+                )
+        return self
+
+
+class Freeze(_Rule):
+    """The layers get no gradient, and the optimizer leaves them alone."""
+
+    kind: Literal["freeze"] = "freeze"
+
+
+class Intermittent(_Rule):
+    """A rule under which layers rest for a step or a few, and then train again."""
+
+    #: What a resting layer's optimizer gets: no gradient, or the last one that was computed.
+    fill: Fill = "none"
+
+
+class Periodic(Intermittent):
+    """The layers rest in one step of each `skip_every`."""
+
+    kind: Literal["periodic"] = "periodic"
+    skip_every: Period
+
+
+class Magnitude(Intermittent):
+    """A layer rests while its last gradient norm is under `threshold` × its moving average."""
+
+    kind: Literal["magnitude"] = "magnitude"
+    threshold: Factor
+
+
+class Fisher(Intermittent):
+    """The `fraction` of layers with the least Fisher information train once in `update_every`."""
+
+    kind: Literal["fisher"] = "fisher"
+    fraction: Share
+    update_every: Period
+
+
+class BranchDrop(_Rule):
+    """Each covered residual branch leaves a step's backward pass with probability `rate`."""
+
+    kind: Literal["branch_drop"] = "branch_drop"
+    rate: Share
+
+
+_KINDS = ["freeze", "periodic", "magnitude", "fisher", "branch_drop"]
+
+
+def _with_known_kind(rule: object) -> object:
+    if isinstance(rule, _Rule):
+        return rule
+    if not isinstance(rule, dict) or not isinstance(rule.get("kind"), str):
+        raise ValueError("needs a kind, as in {kind: freeze, layers: [stem]}")
+    kind = rule["kind"].strip().lower().replace("-", "_")
+    if kind not in _KINDS:
+        raise ValueError(f"unknown kind {rule['kind']!r} ({_nearest(kind, _KINDS)})")
+    return {**rule, "kind": kind}
+
+
+Rule = Annotated[
+    Freeze | Periodic | Magnitude | Fisher | BranchDrop,
+    Field(discriminator="kind"),
+    BeforeValidator(_with_known_kind),
+]

@@ -1,0 +1,228 @@
+"""`gradsift.trial`: the A/B test of baseline, policy and control."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, SupportsFloat
+
+from gradsift import advisor
+from gradsift.advisor import Comparison
+from gradsift.advisor.comparison import control_steps
+from gradsift.attach.target import Modules, Optimizers, Target
+from gradsift.errors import GradsiftError, say, whole_number
+from gradsift.perforate import apply, limits
+from gradsift.perforate.run import AppliedRun
+from gradsift.policy import Policy
+from gradsift.policy.schema import FORMAT, as_policy, to_text
+from gradsift.records import Metric, Mode, RunData, Score, Trial
+from gradsift.store import Location, locate, read_run, save_trial
+
+Attach = Callable[[Modules, Optimizers], AppliedRun]
+Train = Callable[[int, int, Attach], Mapping[str, SupportsFloat]]
+PolicyLike = Policy | str | os.PathLike[str]
+
+_PLAIN = Policy(format=FORMAT, rules=())
+_PROGRESS_EVERY_S = 30.0
+# A gradient scaler's overflows are not steps, so a loop may fall a little short.
+_SHORT_SHARE, _SHORT_STEPS = 0.02, 16
+
+
+def trial(
+    train: Train,
+    policy: PolicyLike | Sequence[PolicyLike],
+    *,
+    total_steps: int,
+    metric: str,
+    mode: Mode = "min",
+    seeds: int | Sequence[int] = 3,
+    target: float | None = None,
+    db: Location = None,
+) -> Comparison:
+    """Find out whether a policy beats simply training for fewer steps.
+
+    For each seed it trains the baseline, the policy, and the control: plain backprop for as many
+    steps as fit in the policy's measured time. Every run is stored.
+
+    Args:
+        train: `train(steps, seed, attach)` builds a fresh model, trains it for `steps` inside
+            `with attach(model, optimizer) as run:`, and returns a dict of numbers. Its
+            learning-rate schedule must follow `steps`, or the control is treated unfairly.
+        policy: A `Policy` or its file's path, or a list of them to pick from.
+        total_steps: The baseline's length.
+        metric: The key of that dict to judge by.
+        mode: "min" if less of it is better, or "max".
+        seeds: How many seeds, counted from 0, or a list of them.
+        target: The quality whose time to report. By default, the best that every run reaches.
+        db: A path or an SQLite URL. The default is `GRADSIFT_DB`, or else `gradsift.db`.
+
+    Returns:
+        The comparison for the policy that did best against its control. Print it, or read its
+        `verdict`, its `policy` and the `others`.
+    """
+    total_steps = whole_number("total_steps", total_steps, 2)
+    given = list(policy) if isinstance(policy, list | tuple) else [policy]
+    _check(train, given, metric, mode, target)
+    policies = [as_policy(one) for one in given]  # type: ignore[arg-type]
+    chosen = _seeds(seeds)
+    names = [f"policy{n}" if len(policies) > 1 else "policy" for n in range(1, len(policies) + 1)]
+    runner = _Runner(train, metric, locate(db), policies, len(chosen) * (1 + 2 * len(policies)))
+
+    arms = {"baseline": _PLAIN, **dict(zip(names, policies, strict=True))}
+    done: dict[str, list[_Done]] = {name: [] for name in arms}
+    for number, seed in enumerate(chosen):
+        # Alternating, so that a machine which warms up or slows down favours neither.
+        for name in list(arms)[:: -1 if number % 2 else 1]:
+            done[name].append(runner.run(name, arms[name], total_steps, seed))
+
+    baselines = done["baseline"]
+    plain = {total_steps: baselines}
+    found = []
+    for name, one in zip(names, policies, strict=True):
+        steps = control_steps(_data(baselines), _data(done[name]), total_steps)
+        if steps in plain:
+            runner.planned -= len(chosen)
+        else:
+            control = name.replace("policy", "control")
+            plain[steps] = [runner.run(control, _PLAIN, steps, seed) for seed in chosen]
+        three = baselines, done[name], plain[steps]
+        scores = {run.data.info.id: run.score for arm in three for run in arm}
+        compared = advisor.compare(
+            *map(_data, three), metric=metric, mode=mode, target=target, scores=scores
+        )
+        found.append(dataclasses.replace(compared, policy=one))
+        a, b, c = (tuple(Score(run.data.info.id, run.score) for run in arm) for arm in three)
+        source, text = one.source.run if one.source else None, to_text(one, "json")
+        record = Trial(text, source, total_steps, metric, mode, target, a, b, c, compared.summary)
+        save_trial(runner.path, record)
+
+    best, *others = sorted(found, key=lambda compared: _rank(compared, mode))
+    say(f"{best.b.name} did best. {best.summary}" if others else best.summary)
+    return dataclasses.replace(best, others=tuple(others))
+
+
+class _Done(NamedTuple):
+    data: RunData
+    score: float
+
+
+def _data(runs: Sequence[_Done]) -> list[RunData]:
+    return [run.data for run in runs]
+
+
+def _rank(compared: Comparison, mode: Mode) -> tuple[int, float]:
+    gap = compared.against_control
+    assert gap is not None
+    lag = gap.mean if mode == "min" else -gap.mean
+    return -gap.side, lag if math.isfinite(lag) else math.inf
+
+
+def _check(train: object, policies: list[Any], metric: object, mode: object, target: Any) -> None:
+    if not callable(train):
+        raise GradsiftError(
+            f"train must be a function train(steps, seed, attach), not {type(train).__name__}."
+        )
+    if not policies:
+        raise GradsiftError("The list of policies is empty. Pass at least one.")
+    if not isinstance(metric, str) or not metric:
+        raise GradsiftError(f"metric must be a key of what train returns, not {metric!r}.")
+    if mode not in ("min", "max"):
+        raise GradsiftError(f"mode must be 'min' or 'max', not {mode!r}.")
+    if target is not None and not (isinstance(target, numbers.Real) and math.isfinite(target)):
+        raise GradsiftError(f"target must be a value of {metric}, not {target!r}.")
+
+
+def _seeds(seeds: int | Sequence[int]) -> list[int]:
+    if not isinstance(seeds, list | tuple | range):
+        return list(range(whole_number("seeds", seeds, 1)))
+    chosen = [whole_number("A seed", seed, 0) for seed in seeds]
+    if not chosen or len(set(chosen)) < len(chosen):
+        raise GradsiftError(f"seeds must be a count, or a list with no repeats, not {seeds!r}.")
+    return chosen
+
+
+class _Runner:
+    """Calls the user's `train`, and checks that it did as it was asked."""
+
+    def __init__(
+        self, train: Train, metric: str, path: Path, policies: Sequence[Policy], planned: int
+    ) -> None:
+        self.path = path
+        self.planned = planned
+        self._train = train
+        self._metric = metric
+        self._unchecked = policies
+        self._count = 0
+        self._said = 0.0
+
+    def run(self, role: str, policy: Policy, steps: int, seed: int) -> _Done:
+        self._count += 1
+        self._say(f"trial run {self._count} of {self.planned}: {role}, seed {seed}, {steps} steps")
+        runs: list[AppliedRun] = []
+
+        def attach(model: Modules, optimizer: Optimizers) -> AppliedRun:
+            if runs:
+                raise GradsiftError("train called attach twice. Attach once, around all its steps.")
+            # Now, rather than after the baseline has taken its time.
+            for other in self._unchecked:
+                limits.check(Target(model, optimizer), other, steps)
+            self._unchecked = ()
+            name = f"trial-{role}-seed{seed}"
+            runs.append(apply(model, optimizer, policy, total_steps=steps, db=self.path, name=name))
+            runs[0]._progress = lambda done: self._progress(done, steps)
+            return runs[0]
+
+        try:
+            returned = self._train(steps, seed, attach)
+        except BaseException as error:
+            for run in runs:
+                run.__exit__(type(error), error, None)
+            raise
+        if not runs:
+            raise GradsiftError(
+                "train never called attach. Put its loop inside `with attach(model, optimizer):`."
+            )
+        runs[0].close()
+        return self._finish(runs[0], steps, returned)
+
+    def _finish(self, run: AppliedRun, steps: int, returned: object) -> _Done:
+        data = read_run(self.path, run.id)
+        fewest = max(2, steps - max(_SHORT_SHARE * steps, min(_SHORT_STEPS, steps // 5)))
+        if not fewest <= data.info.steps <= steps + 1:
+            raise GradsiftError(
+                f"train was asked for {steps} steps and made {data.info.steps} weight updates. "
+                "It must follow its `steps` argument: that is how the control is made shorter."
+            )
+        values = _numbers(returned)
+        if self._metric not in values:
+            has = f"numbers for {', '.join(values)}" if values else f"{returned!r:.60}"
+            raise GradsiftError(
+                f"train must return a dict with a number for {self._metric!r}. It returned {has}."
+            )
+        logged = {metric.name for metric in data.metrics}
+        for name in values.keys() - logged:
+            run._writer.put(Metric(data.steps[-1].step, name, values[name]))
+        return _Done(read_run(self.path, run.id), values[self._metric])
+
+    def _progress(self, done: int, steps: int) -> None:
+        if time.monotonic() - self._said >= _PROGRESS_EVERY_S:
+            self._say(f"    step {done} of {steps}")
+
+    def _say(self, text: str) -> None:
+        self._said = time.monotonic()
+        say(text)
+
+
+def _numbers(returned: object) -> dict[str, float]:
+    found = {}
+    for name, value in returned.items() if isinstance(returned, Mapping) else ():
+        try:
+            found[str(name)] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError):
+            continue
+    return found
