@@ -1,0 +1,192 @@
+"""Real training tasks for the perforation benchmark.
+
+The data sets are Debian's `fortunes` and `dataset-fashion-mnist`.
+"""
+
+import functools
+import gzip
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from workloads import Block
+
+from gradsift.demo.text import python_reference
+from gradsift.demo.workload import Recipe, Training
+
+FORTUNES = Path("/usr/share/games/fortunes")
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TOPICS = (
+    *("art", "computers", "definitions", "knghtbrd", "men-women"),
+    *("politics", "science", "songs-poems", "work", "zippy"),
+)
+
+
+def _require(folder, package):
+    if not folder.is_dir():
+        raise SystemExit(f"{folder} is missing. Install it: apt-get install {package}")
+
+
+class Supervised:
+    """AdamW with clipping, a 5% warm-up, and a cosine decay to zero at `steps`."""
+
+    def __init__(self, model, data, steps, seed, lr, batch):
+        self.model, self.steps = model, steps
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr, fused=True)
+        self._schedule = torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer,
+            lambda step: min(20 * (step + 1) / steps, 0.5 + 0.5 * math.cos(math.pi * step / steps)),
+        )
+        self._train, self._held_out = data
+        order = torch.Generator().manual_seed(seed)
+        size = len(self._train[1])
+        epochs = [torch.randperm(size, generator=order) for _ in range(steps * batch // size + 1)]
+        self._batches = iter(torch.cat(epochs).split(batch))
+
+    def step(self):
+        picked = next(self._batches)
+        inputs, labels = self._train
+        loss = F.cross_entropy(self.model(inputs[picked]), labels[picked])
+        self.optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, foreach=True)
+        self.optimizer.step()
+        self._schedule.step()
+        return loss.detach()
+
+    @torch.no_grad()
+    def evaluate(self):
+        inputs, labels = self._held_out
+        self.model.eval()
+        logits = torch.cat([self.model(part) for part in inputs.split(100)])
+        return {
+            "held_out_loss": F.cross_entropy(logits, labels).item(),
+            "accuracy": 100 * (logits.argmax(1) == labels).float().mean().item(),
+        }
+
+
+@functools.cache
+def _fashion():
+    _require(FASHION, "dataset-fashion-mnist")
+
+    def read(name, header):
+        raw = gzip.decompress((FASHION / f"{name}-ubyte.gz").read_bytes())
+        return torch.tensor(np.frombuffer(raw, np.uint8, offset=header))
+
+    return [
+        (
+            (read(f"{part}-images-idx3", 16).view(-1, 1, 28, 28) / 255 - 0.286) / 0.353,
+            read(f"{part}-labels-idx1", 8).long(),
+        )
+        for part in ("train", "t10k")
+    ]
+
+
+@functools.cache
+def _fortunes():
+    from transformers import AutoTokenizer
+
+    _require(FORTUNES, "fortunes")
+    labelled = {
+        " ".join(text.split()): label
+        for label, topic in enumerate(TOPICS)
+        for text in (FORTUNES / topic).read_text("utf-8", "replace").split("\n%\n")
+        if text.strip()
+    }
+    tokenize = AutoTokenizer.from_pretrained(MINILM)
+    ids = tokenize(list(labelled), padding=True, truncation=True, max_length=24)["input_ids"]
+    order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))
+    ids, labels = torch.tensor(ids)[order], torch.tensor(list(labelled.values()))[order]
+    return (ids[1500:], labels[1500:]), (ids[:1500], labels[:1500])
+
+
+class TopicClassifier(nn.Module):
+    def __init__(self):
+        from transformers import AutoModel
+
+        super().__init__()
+        self.bert = AutoModel.from_pretrained(MINILM, add_pooling_layer=False).train()
+        self.head = nn.Linear(self.bert.config.hidden_size, len(TOPICS))
+
+    def forward(self, ids):
+        mask = ids != self.bert.config.pad_token_id
+        states = self.bert(ids, attention_mask=mask).last_hidden_state
+        return self.head((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+
+
+def minilm(steps, seed, lr):
+    data = _fortunes()
+    torch.manual_seed(seed)
+    return Supervised(TopicClassifier(), data, steps, seed, lr, batch=16)
+
+
+def resnet(steps, seed, lr):
+    torch.manual_seed(seed)
+    widths = [16] * 4 + [32] * 3 + [64] * 2
+    model = nn.Sequential(
+        nn.Conv2d(1, 16, 3, 2, 1, bias=False),
+        nn.BatchNorm2d(16),
+        nn.ReLU(),
+        *map(Block, widths, widths[1:]),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(64, 10),
+    )
+    return Supervised(model, _fashion(), steps, seed, lr, batch=32)
+
+
+def gpt(steps, seed, lr):
+    recipe = Recipe(steps=steps, profiled_steps=steps, width=96, context=64, lr=lr)
+    return Training(recipe, python_reference(), steps, seed)
+
+
+class ViT(nn.Module):
+    def __init__(self, width=96, depth=6):
+        super().__init__()
+        self.patches = nn.Conv2d(1, width, 7, 7)
+        self.positions = nn.Embedding(16, width)
+        nn.init.normal_(self.positions.weight, std=0.02)
+        self.blocks = nn.Sequential(
+            *(
+                nn.TransformerEncoderLayer(
+                    width, 4, 2 * width, 0.0, "gelu", batch_first=True, norm_first=True
+                )
+                for _ in range(depth)
+            )
+        )
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, 10)
+
+    def forward(self, images):
+        x = self.patches(images).flatten(2).transpose(1, 2) + self.positions(torch.arange(16))
+        return self.head(self.norm(self.blocks(x)).mean(1))
+
+
+def vit(steps, seed, lr):
+    torch.manual_seed(seed)
+    return Supervised(ViT(), _fashion(), steps, seed, lr, batch=32)
+
+
+class Task(NamedTuple):
+    build: Callable
+    #: About a minute on one core.
+    steps: int
+    #: The best of a grid with steps of two, on seed 0: see `perforation.py tune`.
+    lr: float
+
+    def new(self, steps, seed):
+        return self.build(steps, seed, self.lr)
+
+
+TASKS = {
+    "minilm": Task(minilm, 125, 2e-4),
+    "resnet": Task(resnet, 1200, 5e-3),
+    "gpt": Task(gpt, 620, 3e-3),
+    "vit": Task(vit, 1450, 1e-3),
+}
