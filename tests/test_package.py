@@ -80,6 +80,11 @@ def test_the_example_runs():
     assert len(gradsift.load(run="faster").frame("skips"))
 
 
+def test_the_trial_example_runs():
+    shorter = (ROOT / "examples/trial.py").read_text().replace("STEPS = 150", "STEPS = 25")
+    assert "control: " in run(sys.executable, "-c", shorter)
+
+
 def test_the_documented_policy_is_valid():
     [text] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/policies.md").read_text(), re.DOTALL)
     Path("policy.yaml").write_text(text)
