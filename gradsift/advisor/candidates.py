@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,6 +35,9 @@ GOALS: dict[GoalName, Goal] = {
 }
 _CHEAPER = 0.9
 _LOWEST_PRICE = 0.05
+# Enough steps in each part of a run to tell a rule that has no chance. A profile ends with this
+# search, in the user's own process.
+_GLANCE = 12
 
 
 @dataclass(frozen=True)
@@ -80,8 +84,7 @@ class Candidates:
             guards = Guards(warmup=SHORT_WARMUP, reason=reason)
         rules = (*self._freezes(found, guards), *self._drops(found, guards))
         policy = Policy(format=FORMAT, guards=guards, rules=rules)
-        saved = predict(policy, self._data, self._total_steps)
-        return Candidate(self._text(found), policy, saved, found.harm)
+        return Candidate(self._text(found), policy, found.saving, found.harm)
 
     def intermittent(self, thresholds: Sequence[Threshold], goal: Goal) -> Iterator[Candidate]:
         """The best setting of each intermittent rule, under the default guards."""
@@ -90,9 +93,14 @@ class Candidates:
             if tried:
                 yield max(tried, key=lambda candidate: candidate.worth(goal))
 
+    def priced(self, candidate: Candidate) -> Candidate:
+        """With its saving from a full replay, in place of the search's estimate."""
+        saved = predict(candidate.policy, self._data, self._total_steps)
+        return dataclasses.replace(candidate, saving=saved)
+
     def _weigh(self, text: str, rule: Rule) -> Candidate:
         policy = Policy(format=FORMAT, rules=(rule,))
-        course = replay(policy, self._data, self._total_steps)
+        course = replay(policy, self._data, self._total_steps, _GLANCE)
         return Candidate(text, policy, saving(course, self._data), self.harm.of_resting(course))
 
     def _periodic(self) -> Iterator[tuple[str, Rule]]:

@@ -36,7 +36,8 @@ def saving(course: Course, data: RunData) -> float:
     saved = float(course.shares @ saved_ms(course.plans, data.model, graph))
     all_read = sum(p.size for p in data.model.parameters if p.trainable and not p.unused)
     passed_over = course.elements_read + _COPY_OVER_READ * course.elements_copied
-    return min(1.0, (saved - graph.reading_ms * passed_over / max(all_read, 1)) / graph.step_ms)
+    own = graph.reading_ms * float(passed_over) / max(all_read, 1)
+    return min(1.0, (saved - own) / graph.step_ms)
 
 
 def flags(sets: Sequence[Iterable[int]], width: int) -> Flags:

@@ -63,6 +63,7 @@ def recommend(
     aim = GOALS[goal]
     scheduled = candidates.scheduled(aim)
     tried = [*([scheduled] if scheduled else []), *candidates.intermittent(limits, aim)]
+    tried = [candidates.priced(c) if _pays(c, aim) else c for c in tried]
     best = max((c for c in tried if _pays(c, aim)), key=lambda c: c.worth(aim), default=None)
     if best is None:
         why = _why_not(tried, data.graph)

@@ -35,7 +35,7 @@ class Course:
         return float(self.shares @ [guard in plan.held_by for plan in self.plans])
 
 
-def replay(policy: Policy, data: RunData, total_steps: int) -> Course:
+def replay(policy: Policy, data: RunData, total_steps: int, stretch: int = _STRETCH) -> Course:
     schedule = Schedule(policy, data.model, total_steps)
     sizes = np.array([parameter.size for parameter in data.model.parameters])
     norms, averages = data.series["grad_norm"], data.series["grad_norm_ema"]
@@ -43,7 +43,7 @@ def replay(policy: Policy, data: RunData, total_steps: int) -> Course:
     # For each plan in each stretch: its share of the run, and that times its place in the run.
     found: dict[tuple[int, Skipped], Floats] = defaultdict(lambda: np.zeros(2))
     read = copied = 0.0
-    for number, (steps, share) in enumerate(_stretches(schedule, total_steps)):
+    for number, (steps, share) in enumerate(_stretches(schedule, total_steps, stretch)):
         rows = _rows(steps, len(norms.steps))
         if rows and rows[0]:
             history.averages[:] = averages.values[rows[0] - 1]
@@ -61,14 +61,14 @@ def replay(policy: Policy, data: RunData, total_steps: int) -> Course:
     return Course([plan for _, plan in found], shares, moments / shares, read, copied)
 
 
-def _stretches(schedule: Schedule, total_steps: int) -> Iterator[tuple[range, float]]:
+def _stretches(schedule: Schedule, total_steps: int, stretch: int) -> Iterator[tuple[range, float]]:
     """Steps that stand for the run, each with its share. No rule starts or ends within a part."""
     fit = schedule.fit
     cuts = {part * total_steps // _PARTS for part in range(_PARTS + 1)}
     cuts |= {fit.warmup, fit.warmup + fit.ramp}
     cuts |= {int(min(step, total_steps)) for f in fit.rules for step in (f.start, f.end)}
     for start, end in itertools.pairwise(sorted(cut for cut in cuts if cut <= total_steps)):
-        count = min(end - start, _STRETCH)
+        count = min(end - start, stretch)
         first = start + (end - start - count) // 2
         yield range(first, first + count), (end - start) / count / total_steps
 

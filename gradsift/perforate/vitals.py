@@ -40,8 +40,9 @@ class Vitals:
     def on_backward(self, roots: list[Tensor]) -> None:
         """A step's loss is that of its last backward pass: a scaler may have voided the others."""
         if len(roots) == 1 and roots[0].numel() == 1 and roots[0].is_floating_point():
-            scale = internals.loss_scale(roots[0])
-            loss = roots[0].detach() if scale is None else roots[0].detach() / scale
+            loss, scale = roots[0].detach(), internals.loss_scale(roots[0])
+            if scale is not None:  # It may be the loop's own -1, or a 0 that voids a batch.
+                loss = loss / scale.abs().masked_fill(scale == 0, 1)
             self._latest = self._clock.fetch(loss)
 
     def end_step(self) -> None:

@@ -112,6 +112,18 @@ def test_a_healthy_run_is_not_stopped(name, policy):
     assert skipping() == list(range(1, 100, 2))
 
 
+@pytest.mark.parametrize("factor", [lambda step: -1, lambda step: -(step % 10 != 4)])
+def test_a_loss_that_ends_in_a_factor_of_the_loops_own_is_not_misread(factor, policy):
+    animal, model, optimizer = zoo.start("mlp")
+    with gradsift.apply(model, optimizer, policy(FREEZE)):
+        for step in range(45):
+            optimizer.zero_grad()
+            reward = 2 ** (step / 5) - animal.loss(model)
+            (reward * factor(step)).backward()
+            optimizer.step()
+    assert skipping() == list(range(45))
+
+
 @pytest.mark.parametrize(
     ("levels", "blown"),
     [
