@@ -27,8 +27,8 @@ from gradsift.demo.turns import train_in_turns
 from gradsift.demo.workload import HELD_OUT, keep_freed_memory
 from gradsift.store import read_run
 
-# The advisor was developed on seeds 0 and 4.
-PROFILED_SEED, SEEDS = 0, (1, 2, 3)
+# The advisor was developed on seeds 0 to 4.
+PROFILED_SEED, SEEDS = 0, (5, 6, 7)
 # A plain run serves as the control of any policy whose time it matches this closely.
 SAME_TIME = 0.02
 TURN = 5
@@ -71,7 +71,7 @@ def quality(folder, name, seed, times=1):
     steps = times * task.steps
     profiled, ours = recommended(folder, name, steps)
     policies = {"baseline": PLAIN, "recommended": ours}
-    if times == 1:
+    if times == 1 and seed == SEEDS[0]:
         policies["the article's recipe"] = rivals.article()
         policies["bottom half frozen"] = rivals.bottom_half(profiled)
         if ours.rules:
@@ -191,7 +191,8 @@ def show_quality(results):
             for key in first[0]["baseline"].keys() - {"loss"}
         }
         print(name, f"{statistics.fmean(seed['seconds'] for seed in first):.0f} s", full)
-        rows += [[name, label, *quality_row([s[label] for s in seeds])] for label in seeds[0]]
+        for label in seeds[0]:
+            rows.append([name, label, *quality_row([s[label] for s in seeds if label in s])])
     headings = ["", "Policy", "Predicted, %", "Saved, %", "Loss − full", "Loss − control"]
     print_table([*headings, "Beats control", "Accuracy − full", "Accuracy − control"], rows)
 

@@ -146,31 +146,35 @@ def gpt(steps, seed, lr):
     return Training(recipe, python_reference(), steps, seed)
 
 
-class ViT(nn.Module):
-    def __init__(self, width=96, depth=6):
+@functools.cache
+def _fortune_bytes():
+    """Windows of 48 bytes, and each position's next byte. The last 2% of each file is held out."""
+    _require(FORTUNES, "fortunes")
+    texts = [(FORTUNES / topic).read_bytes() for topic in TOPICS]
+    train = b"".join(text[: -len(text) // 50] for text in texts)
+    held_out = b"".join(text[-len(text) // 50 :] for text in texts)
+    windows = (
+        torch.tensor(list(part)).clamp(max=127).unfold(0, 49, 49) for part in (train, held_out)
+    )
+    return [(part[:, :-1], part[:, 1:]) for part in windows]
+
+
+class ByteLlama(nn.Module):
+    def __init__(self):
+        from transformers import LlamaConfig, LlamaForCausalLM
+
         super().__init__()
-        self.patches = nn.Conv2d(1, width, 7, 7)
-        self.positions = nn.Embedding(16, width)
-        nn.init.normal_(self.positions.weight, std=0.02)
-        self.blocks = nn.Sequential(
-            *(
-                nn.TransformerEncoderLayer(
-                    width, 4, 2 * width, 0.0, "gelu", batch_first=True, norm_first=True
-                )
-                for _ in range(depth)
-            )
-        )
-        self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, 10)
+        sizes = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 4}
+        config = LlamaConfig(vocab_size=128, num_attention_heads=4, use_cache=False, **sizes)
+        self.llama = LlamaForCausalLM(config)
 
-    def forward(self, images):
-        x = self.patches(images).flatten(2).transpose(1, 2) + self.positions(torch.arange(16))
-        return self.head(self.norm(self.blocks(x)).mean(1))
+    def forward(self, ids):
+        return self.llama(ids).logits.transpose(1, 2)
 
 
-def vit(steps, seed, lr):
+def llama(steps, seed, lr):
     torch.manual_seed(seed)
-    return Supervised(ViT(), _fashion(), steps, seed, lr, batch=32)
+    return Supervised(ByteLlama(), _fortune_bytes(), steps, seed, lr, batch=16)
 
 
 class Task(NamedTuple):
@@ -188,5 +192,5 @@ TASKS = {
     "minilm": Task(minilm, 125, 2e-4),
     "resnet": Task(resnet, 1200, 5e-3),
     "gpt": Task(gpt, 620, 3e-3),
-    "vit": Task(vit, 1450, 1e-3),
+    "llama": Task(llama, 1000, 3e-3),
 }

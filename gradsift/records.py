@@ -149,6 +149,10 @@ class Graph:
     effects: dict[str, float] = field(default_factory=dict)
     #: The time that it takes to read every gradient's norm.
     reading_ms: float = 0.0
+    #: From the last backward pass to the update, in a loop that clips its gradients there.
+    clipping_ms: float = 0.0
+    #: Forward time that goes with skipped backward work, as a share of that work's.
+    forward_relief: float = 0.0
 
 
 class Row(NamedTuple):

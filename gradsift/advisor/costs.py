@@ -87,9 +87,13 @@ def saved_ms(plans: Sequence[Skipped], model: Model, graph: Graph) -> Floats:
         if not node.shares:
             saved += node.ms * ~runs
 
+    saved *= 1 + graph.forward_relief
+
     stale = flags([plan.stale for plan in plans], len(model.parameters))
     elements = sum(model.parameters[number].size for number in updated)
     for number, moved in updated.items() if elements else ():
         share = model.parameters[number].size / elements
-        saved += graph.optimizer_ms * share * ~(moved | stale[number])
+        saved += share * (
+            graph.clipping_ms * ~moved + graph.optimizer_ms * ~(moved | stale[number])
+        )
     return saved

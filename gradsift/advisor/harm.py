@@ -17,9 +17,9 @@ from gradsift.advisor.layers import rate_still_rising, telling_steps
 from gradsift.advisor.replay import Course
 from gradsift.records import Floats, Graph, RunData
 
-# The rest of the model cannot make up for a layer that was never trained.
-_FRESH = 1.5
-# For settled layers it can, until few are left: their share counts to this power.
+# What a share of the progress costs when it is lost. Others cannot make up for a fresh layer.
+_LOST = 2.1
+# For settled layers they can, until few are left: their share counts to this power.
 _SETTLED_POWER = 4
 # Trained weights that a step moves by more than this are being learnt anew.
 _SETTLED_RATIO = 3e-3
@@ -56,7 +56,7 @@ class Harm:
             places[columns] = place
         own = flags([branch.parameters for branch in branches], len(places)).T
         firsts = np.where(own, places, np.inf).min(axis=1, initial=np.inf)
-        self._own = own * self.progress * _FRESH * np.minimum(1, effects / _FULL_EFFECT)[:, None]
+        self._own = own * self.progress * _LOST * np.minimum(1, effects / _FULL_EFFECT)[:, None]
         self._before = (places < firsts[:, None]) * self.progress * effects[:, None] ** 2
 
     def settled(self, sets: Sequence[frozenset[int]]) -> list[bool]:
@@ -70,7 +70,7 @@ class Harm:
     def of_freezing(self, sets: Sequence[frozenset[int]]) -> Floats:
         """While each set of parameters is frozen."""
         lost = self.progress @ flags(sets, len(self.progress))
-        return np.where(self.settled(sets), lost**_SETTLED_POWER, _FRESH * lost)
+        return _LOST * np.where(self.settled(sets), lost**_SETTLED_POWER, lost)
 
     def of_dropping(self, frozen: Sequence[frozenset[int]]) -> tuple[Floats, Floats]:
         """For each branch, beside each frozen set: the two harms of dropping it.

@@ -6,6 +6,7 @@ import statistics
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,18 @@ from gradsift.records import Floats, Graph, Node
 
 # The latest steps say most about the rest of the run, and a bound keeps memory flat.
 _WINDOW = 15
+# A layer that saves nothing for a backward pass reuses warm memory. On a CPU, four models' forward
+# passes gained 2 to 8% of the backward time that was skipped.
+_FORWARD_RELIEF = 0.04
+
+
+class Parts(NamedTuple):
+    """One step's values for these fields of `Graph`."""
+
+    step_ms: float
+    optimizer_ms: float
+    reading_ms: float
+    clipping_ms: float
 
 
 @dataclass(frozen=True)
@@ -21,9 +34,7 @@ class _Sample:
     #: Tells apart the steps of a model whose graph changes.
     shape: int
     ms: Floats
-    step_ms: float
-    optimizer_ms: float
-    reading_ms: float
+    parts: Parts
     effects: dict[int, float]
 
 
@@ -33,27 +44,23 @@ class TypicalStep:
         self._samples: deque[_Sample] = deque(maxlen=_WINDOW)
         self._shapes: dict[int, list[TimedPass]] = {}
 
-    def add(
-        self,
-        passes: list[TimedPass],
-        effects: dict[int, float],
-        step_ms: float,
-        optimizer_ms: float,
-        reading_ms: float,
-    ) -> None:
+    def add(self, passes: list[TimedPass], effects: dict[int, float], parts: Parts) -> None:
         shape = hash(tuple((op.name, op.slots) for one in passes for op in one.seen.ops))
         ms = 1e3 * np.concatenate([one.seconds for one in passes])
-        self._samples.append(_Sample(shape, ms, step_ms, optimizer_ms, reading_ms, effects))
+        self._samples.append(_Sample(shape, ms, parts, effects))
         self._shapes[shape] = passes
         self._shapes = {sample.shape: self._shapes[sample.shape] for sample in self._samples}
 
-    def graph(self) -> Graph:
+    def graph(self, *, on_cpu: bool) -> Graph:
         """The commonest graph among the latest timed steps."""
         [(shape, _)] = Counter(sample.shape for sample in reversed(self._samples)).most_common(1)
         samples = [sample for sample in self._samples if sample.shape == shape]
-        step_ms = statistics.median(sample.step_ms for sample in samples)
+        parts = Parts(*np.median([sample.parts for sample in samples], axis=0).tolist())
         # As shares of their own step, so that a machine whose speed drifts does not skew them.
-        ms = step_ms * np.median([sample.ms / sample.step_ms for sample in samples], axis=0)
+        shares = np.array([sample.ms / sample.parts.step_ms for sample in samples])
+        ms = np.median(shares, axis=0)
+        # Every pass has a few slow nodes, so the nodes' medians add up to less than a typical one.
+        ms *= parts.step_ms * np.median(shares.sum(axis=1)) / (ms.sum() or 1.0)
 
         nodes: list[Node] = []
         for timed in self._shapes[shape]:
@@ -75,9 +82,8 @@ class TypicalStep:
                 effects.setdefault(self._names[module], []).append(effect)
         return Graph(
             nodes=tuple(nodes),
-            step_ms=step_ms,
-            optimizer_ms=statistics.median(sample.optimizer_ms for sample in samples),
-            reading_ms=statistics.median(sample.reading_ms for sample in samples),
+            **parts._asdict(),
+            forward_relief=_FORWARD_RELIEF if on_cpu else 0.0,
             timed_steps=len(samples),
             reentrant=any(timed.seen.nested for timed in self._shapes[shape]),
             effects={name: statistics.median(values) for name, values in effects.items()},

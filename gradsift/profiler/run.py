@@ -105,6 +105,7 @@ class ProfileRun(Run):
         self._clips.append(store)
 
     def _before_update(self, optimizer: int, draft: Draft) -> None:
+        self._tracer.before_update()
         draft.jobs += self._clips
         self._clips = []
         if optimizer not in draft.updated:

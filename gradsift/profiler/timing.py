@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from gradsift.attach.calls import FORWARD, RECOMPUTE
-from gradsift.attach.clock import Clock, Timeline
+from gradsift.attach.clock import Clock, Stamp, Timeline
 from gradsift.attach.draft import Draft
 from gradsift.attach.graph import Op
 from gradsift.attach.survey import Pass, Survey
@@ -36,7 +36,10 @@ class TimedPass:
 class TimedStep:
     def __init__(self, target: Target, clock: Clock) -> None:
         self._target = target
+        self._clock = clock
         self._timeline = Timeline(clock)
+        # The end of the latest backward pass, then the start of the update.
+        self._between: list[Stamp] = []
         self.survey = Survey(target, self._timeline)
         self.calls = self.survey.calls
         self.effects = BranchEffects(Sampler(clock), self._timeline)
@@ -63,8 +66,17 @@ class TimedStep:
             self._timeline.switch(None)
             seen.release()
             self._timeline.switch(outer)
+            self._between = [self._clock.stamp()]
 
         return end
+
+    def before_update(self) -> None:
+        if len(self._between) == 1:
+            self._between.append(self._clock.stamp())
+
+    def between_s(self) -> float:
+        """From the last backward pass to the update."""
+        return self._between[1].since(self._between[0]) if len(self._between) == 2 else 0.0
 
     def store(self, draft: Draft, splits: Splits) -> list[TimedPass]:
         """Put each module's own times into the step, once the device has caught up."""

@@ -11,7 +11,7 @@ from gradsift.attach.clock import Clock
 from gradsift.attach.draft import Draft
 from gradsift.attach.survey import Survey
 from gradsift.attach.target import Target
-from gradsift.profiler.costs import TypicalStep
+from gradsift.profiler.costs import Parts, TypicalStep
 from gradsift.profiler.kernels import KernelStep
 from gradsift.profiler.plan import Tracing
 from gradsift.profiler.products import Splits
@@ -54,6 +54,10 @@ class Tracer:
             return None if seen is None else seen.release
         return None if self._current is None else self._current.on_backward(roots)
 
+    def before_update(self) -> None:
+        if isinstance(self._current, TimedStep):
+            self._current.before_update()
+
     def end(self, draft: Draft) -> None:
         """Add the trace to its step."""
         current = self._current
@@ -88,11 +92,15 @@ class Tracer:
         passes = timed.store(draft, self._splits)
         # Where the device lags, our time on the host may have cost it nothing.
         own = 0.0 if self._clock.lags else draft.overhead_s
-        step_ms, optimizer_ms = 1e3 * (draft.wall_s() - own), 1e3 * draft.optimizer_s()
-        if step_ms > 0:
-            reading_ms = 1e3 * draft.reading_s
-            self._typical.add(passes, timed.effects.found(), step_ms, optimizer_ms, reading_ms)
-            self._writer.put(self._typical.graph())
+        parts = Parts(
+            step_ms=1e3 * (draft.wall_s() - own),
+            optimizer_ms=1e3 * draft.optimizer_s(),
+            reading_ms=1e3 * draft.reading_s,
+            clipping_ms=1e3 * timed.between_s() if "clipped" in draft.columns else 0.0,
+        )
+        if parts.step_ms > 0:
+            self._typical.add(passes, timed.effects.found(), parts)
+            self._writer.put(self._typical.graph(on_cpu=self._target.anchor.is_cpu))
 
     def _give_up(self, reason: str) -> None:
         self._possible = False

@@ -1,9 +1,11 @@
 """The cost model against autograd itself: it saves just the operations that no longer run."""
 
 import dataclasses
+import time
 
 import numpy as np
 import pytest
+import torch
 from torch.profiler import profile
 
 import gradsift
@@ -12,6 +14,7 @@ from gradsift.policy import Schedule, Skipped
 from gradsift.records import Graph, Model, Node, Parameter, RunData, Series
 from gradsift.store import locate, read_run
 from tests import zoo
+from tests.profiler.test_tracing import Clock, Slow
 
 CASES = [
     ("mlp", {"kind": "freeze", "layers": ["0"]}),
@@ -42,7 +45,7 @@ def test_the_nodes_that_it_expects_to_save_are_those_that_stop_running(name, rul
         zoo.train(animal, model, optimizer, 3)
     data = read_run(locate(None))
     unit = tuple(dataclasses.replace(node, ms=1.0, shares=()) for node in data.graph.nodes)
-    graph = dataclasses.replace(data.graph, nodes=unit, optimizer_ms=0.0)
+    graph = dataclasses.replace(data.graph, nodes=unit, optimizer_ms=0.0, forward_relief=0.0)
     [expected] = saved_ms([Schedule(policy(rule), data.model, 1).at(0)], data.model, graph)
 
     animal, model, optimizer = zoo.start(name)
@@ -75,6 +78,28 @@ GRAPH = Graph(
 )
 def test_half_a_product_and_a_share_of_the_optimizer_are_saved(frozen, expected):
     assert saved_ms([Skipped(frozenset(frozen))], CHAIN, GRAPH) == pytest.approx([expected])
+
+
+def test_clipping_and_the_forward_pass_gain_too():
+    graph = dataclasses.replace(GRAPH, clipping_ms=8.0, forward_relief=0.1)
+    plans = [Skipped(frozenset([0])), Skipped(frozenset([0]), stale=frozenset([0]))]
+    assert saved_ms(plans, CHAIN, graph) == pytest.approx([11 + 6 + 3, 11 + 6])
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_the_time_before_the_update_counts_as_clipping_only_if_the_loop_clips(clips, monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(time, "perf_counter", clock)
+    model = Slow(clock, 10, 40)
+    optimizer = torch.optim.SGD(model.parameters())
+    with gradsift.profile(model, optimizer):
+        for _ in range(4):
+            model(torch.ones(4)).sum().backward()
+            clock.now += 0.007
+            if clips:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+    assert read_run(locate(None)).graph.clipping_ms == pytest.approx(7 * clips)
 
 
 def chain(norms=((1.0, 1.0),) * 100):
