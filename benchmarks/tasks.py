@@ -192,5 +192,5 @@ TASKS = {
     "minilm": Task(minilm, 125, 2e-4),
     "resnet": Task(resnet, 1200, 5e-3),
     "gpt": Task(gpt, 620, 3e-3),
-    "llama": Task(llama, 1000, 3e-3),
+    "llama": Task(llama, 1000, 1.5e-3),
 }
