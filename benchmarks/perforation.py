@@ -103,7 +103,7 @@ def long(folder, name, seed):
 
 def prediction(folder, name):
     task = TASKS[name]
-    steps = max(50, task.steps // 6)
+    steps = max(75, task.steps // 4)
     profiled, ours = recommended(folder, name, steps)
     policies = {"recommended": ours, **rivals.assorted(profiled)}
     db = folder / f"{name}-prediction.db"

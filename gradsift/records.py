@@ -151,7 +151,7 @@ class Graph:
     reading_ms: float = 0.0
     #: From the last backward pass to the update, in a loop that clips its gradients there.
     clipping_ms: float = 0.0
-    #: Forward time that goes with skipped backward work, as a share of that work's.
+    #: Forward time that goes with a node that is never recorded, as a share of the node's.
     forward_relief: float = 0.0
 
 

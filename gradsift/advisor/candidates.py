@@ -30,9 +30,11 @@ class Goal(NamedTuple):
 
 GOALS: dict[GoalName, Goal] = {
     "careful": Goal(0.8, 0.5),
-    "balanced": Goal(2.0, 0.9),
+    "balanced": Goal(2.0, 0.95),
     "fast": Goal(3.0, 1.0),
 }
+#: A smaller saving is lost in the noise of timing, and not worth any risk to quality.
+WORTHWHILE = 0.05
 _CHEAPER = 0.9
 _LOWEST_PRICE = 0.05
 # Enough steps in each part of a run to tell a rule that has no chance. A profile ends with this
@@ -57,6 +59,9 @@ class Candidate:
         """Its harm over that of saving the same time with fewer steps. None if it saves none."""
         return self.harm / of_training_less(self.saving) if self.saving > 0 else None
 
+    def within(self, goal: Goal) -> bool:
+        return self.saving >= WORTHWHILE and self.harm <= goal.limit * of_training_less(self.saving)
+
     def worth(self, goal: Goal) -> float:
         return goal.price * self.saving - self.harm
 
@@ -72,12 +77,19 @@ class Candidates:
     def scheduled(self, goal: Goal) -> Candidate | None:
         """The best mix of `freeze` and `branch_drop` that stays within the goal's limit."""
         search, price = Search(self._model, self._graph, self.harm), goal.price
-        found = search.best(price)
-        while found.harm > goal.limit * of_training_less(found.saving) and price > _LOWEST_PRICE:
-            price *= _CHEAPER
+        candidate = last = None
+        while price > _LOWEST_PRICE:
             found = search.best(price)
-        if not found.stages and not found.drops:
-            return None
+            price *= _CHEAPER
+            if not found.stages and not found.drops:
+                break
+            if found != last and found.harm <= goal.limit * of_training_less(found.saving):
+                last, candidate = found, self._priced(self._from_search(found))
+                if candidate.within(goal) or candidate.saving < WORTHWHILE:
+                    break
+        return candidate
+
+    def _from_search(self, found: Found) -> Candidate:
         guards = Guards()
         if found.stages and found.stages[0].after == SHORT_WARMUP:
             reason = "The first layers were trained before, so they need only a short warm-up."
@@ -91,9 +103,10 @@ class Candidates:
         for settings in (self._periodic(), self._magnitude(thresholds), self._fisher()):
             tried = [self._weigh(text, rule) for text, rule in settings]
             if tried:
-                yield max(tried, key=lambda candidate: candidate.worth(goal))
+                best = max(tried, key=lambda candidate: candidate.worth(goal))
+                yield self._priced(best) if best.within(goal) else best
 
-    def priced(self, candidate: Candidate) -> Candidate:
+    def _priced(self, candidate: Candidate) -> Candidate:
         """With its saving from a full replay, in place of the search's estimate."""
         saved = predict(candidate.policy, self._data, self._total_steps)
         return dataclasses.replace(candidate, saving=saved)

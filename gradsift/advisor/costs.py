@@ -37,7 +37,18 @@ def saving(course: Course, data: RunData) -> float:
     all_read = sum(p.size for p in data.model.parameters if p.trainable and not p.unused)
     passed_over = course.elements_read + _COPY_OVER_READ * course.elements_copied
     own = graph.reading_ms * float(passed_over) / max(all_read, 1)
+    if any(plan.frozen or plan.dropped for plan in course.plans):
+        own += _bookkeeping_ms(data, graph)
     return min(1.0, (saved - own) / graph.step_ms)
+
+
+def _bookkeeping_ms(data: RunData, graph: Graph) -> float:
+    """What an applied run spends on any step: about what a profile's lightest steps did."""
+    spent = [step.overhead_ms for step in data.steps if not step.traced]
+    # A device works on while the host does this.
+    if not spent or data.info.detail != "standard" or data.info.device != "cpu":
+        return 0.0
+    return max(0.0, float(np.median(spent)) - graph.reading_ms)
 
 
 def flags(sets: Sequence[Iterable[int]], width: int) -> Flags:
@@ -86,8 +97,8 @@ def saved_ms(plans: Sequence[Skipped], model: Model, graph: Graph) -> Floats:
             saved += node.ms * share * ~(runs & needed[below])
         if not node.shares:
             saved += node.ms * ~runs
-
-    saved *= 1 + graph.forward_relief
+        if node.branch is None:  # A dropped branch is still recorded; a frozen prefix is not.
+            saved += node.ms * graph.forward_relief * ~needed[index]
 
     stale = flags([plan.stale for plan in plans], len(model.parameters))
     elements = sum(model.parameters[number].size for number in updated)

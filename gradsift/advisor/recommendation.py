@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradsift.advisor import reliability
-from gradsift.advisor.candidates import GOALS, Candidate, Candidates, Goal, GoalName
+from gradsift.advisor.candidates import GOALS, WORTHWHILE, Candidate, Candidates, GoalName
 from gradsift.advisor.costs import ANY_LENGTH
 from gradsift.advisor.findings import diagnose
 from gradsift.advisor.thresholds import Threshold, sentence, thresholds
@@ -15,8 +15,6 @@ from gradsift.policy.schema import FORMAT, Predicted, Source, from_text
 from gradsift.records import Finding, Graph, RunData
 
 FEWEST_STEPS = 20
-# A smaller saving is lost in the noise of timing, and not worth any risk to quality.
-_WORTHWHILE = 0.05
 _UNVERIFIED = "Quality is unverified until a trial has run (gradsift.trial)."
 
 
@@ -63,8 +61,7 @@ def recommend(
     aim = GOALS[goal]
     scheduled = candidates.scheduled(aim)
     tried = [*([scheduled] if scheduled else []), *candidates.intermittent(limits, aim)]
-    tried = [candidates.priced(c) if _pays(c, aim) else c for c in tried]
-    best = max((c for c in tried if _pays(c, aim)), key=lambda c: c.worth(aim), default=None)
+    best = max((c for c in tried if c.within(aim)), key=lambda c: c.worth(aim), default=None)
     if best is None:
         why = _why_not(tried, data.graph)
         verdict = f"{why} {_instead(diagnose(data) if findings is None else findings)}"
@@ -80,11 +77,6 @@ def recommend(
         thresholds=limits,
         cautions=tuple(reliability.cautions(data)) if best else (),
     )
-
-
-def _pays(candidate: Candidate, goal: Goal) -> bool:
-    ratio = candidate.against_control
-    return candidate.saving >= _WORTHWHILE and ratio is not None and ratio <= goal.limit
 
 
 def _finished(
@@ -112,9 +104,9 @@ def _why_not(tried: Sequence[Candidate], graph: Graph) -> str:
     backward = min(1.0, sum(node.ms for node in graph.nodes) / graph.step_ms)
     cause = (
         "what saves time would cost more learning"
-        if any(candidate.saving >= _WORTHWHILE for candidate in tried)
+        if any(candidate.saving >= WORTHWHILE for candidate in tried)
         else f"the backward pass is {backward:.0%} of a step, and what could be spared of it saves "
-        f"under {_WORTHWHILE:.0%}"
+        f"under {WORTHWHILE:.0%}"
     )
     return f"Skipping is unlikely to beat training for fewer steps: {cause}."
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,8 @@ class ModuleListener:
     enter: Callable[[nn.Module], None] | None = None
     #: Also called when the module raised. A result other than None replaces the output.
     leave: Callable[[nn.Module, Any], Any] | None = None
+    #: The ids of the modules that `leave` is for, if not all. The others then cost next to nothing.
+    only: Collection[int] | None = None
     #: A forked DataLoader worker inherits the hooks.
     pid: int = field(default_factory=os.getpid)
 
@@ -59,11 +61,20 @@ def _hide(*_: object) -> None:
 
 def _on_enter(module: nn.Module, args: Any) -> None:
     if not torch.compiler.is_compiling():
-        _tell_enter(module)
+        for listener in _listeners:
+            if listener.enter is not None:
+                _tell_enter(module)
+                return
 
 
 def _on_leave(module: nn.Module, args: Any, output: Any) -> Any:
-    return None if torch.compiler.is_compiling() else _tell_leave(module, output)
+    if not torch.compiler.is_compiling():
+        for listener in _listeners:
+            if listener.leave is not None and (
+                listener.only is None or id(module) in listener.only
+            ):
+                return _tell_leave(module, output)
+    return None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -23,6 +23,7 @@ class Dropper:
     def arm(self, branches: Collection[str]) -> None:
         """Drop these until the next call, so that a checkpoint's recomputation agrees."""
         self._dropped = {id(self._modules[name]) for name in branches}
+        self._listener.only = self._dropped
         if self._dropped:
             self._listener.start()
         else:

@@ -25,7 +25,7 @@ from gradsift.perforate.pacing import Pacer
 from gradsift.perforate.state import Structure
 from gradsift.policy import Policy, Skipped
 from gradsift.policy.schema import as_policy, to_text
-from gradsift.records import Skip, Status, Step
+from gradsift.records import Flags, Skip, Status, Step
 from gradsift.store import Location, Writer, locate
 
 
@@ -99,6 +99,7 @@ class AppliedRun(Run):
         self._pacer = Pacer(target, self._clock, policy, total_steps, self._caution)
         self._savings = Savings()
         self._skipping: set[int] = set()
+        self._flagged: dict[str, tuple[Collection[int | str], Flags | None]] = {}
         #: Told the number of steps done, in place of the closing line. A trial shows its own.
         self._progress: Callable[[int], None] | None = None
         self._planned = self._pacer.plan(start_step)
@@ -258,16 +259,20 @@ class AppliedRun(Run):
             warn(message)
 
     def _skips(self, step: int, skipped: Skipped) -> list[Skip]:
-        parameters = self._model.parameters
-        by_rule: dict[str, Collection[str]] = {
-            kind: {parameters[n].layer for n in numbers if parameters[n].trainable}
-            for kind, numbers in skipped.kinds
-        }
-        by_rule["branch_drop"] = skipped.dropped
         skips = []
-        for rule, layers in by_rule.items():
-            if layers:
-                flags = np.zeros(len(self._module_numbers), dtype=bool)
-                flags[[self._module_numbers[layer] for layer in layers]] = True
+        for rule, members in (*skipped.kinds, ("branch_drop", skipped.dropped)):
+            # Most steps skip what the one before did.
+            if rule not in self._flagged or self._flagged[rule][0] != members:
+                self._flagged[rule] = members, self._flags(members)
+            if (flags := self._flagged[rule][1]) is not None:
                 skips.append(Skip(step, rule, flags))
         return skips
+
+    def _flags(self, members: Collection[int | str]) -> Flags | None:
+        """The modules of these parameters or branches. None if there are none."""
+        parameters = (self._model.parameters[one] for one in members if isinstance(one, int))
+        layers = [parameter.layer for parameter in parameters if parameter.trainable]
+        layers += [one for one in members if isinstance(one, str)]
+        flags = np.zeros(len(self._module_numbers), dtype=bool)
+        flags[[self._module_numbers[layer] for layer in layers]] = True
+        return flags if layers else None

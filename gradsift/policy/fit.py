@@ -59,18 +59,19 @@ class Fit:
             number for number, p in enumerate(model.parameters) if p.trainable and not p.unused
         )
         self.rules = list(self._fit_rules())[::-1]
+        self._freezes = self.of_kind(Freeze)
 
     def of_kind(self, kind: type[_R]) -> list[Fitted[_R]]:
         return [fitted for fitted in self.rules if isinstance(fitted.rule, kind)]  # type: ignore[misc]
 
     def frozen_at(self, step: int) -> frozenset[int]:
-        acting = (f.parameters for f in self.of_kind(Freeze) if f.acts(step))
+        acting = (f.parameters for f in self._freezes if f.acts(step))
         return frozenset[int]().union(*acting)
 
     def problems(self) -> list[str]:
         """The ways in which the policy does not fit."""
         problems = [problem for fitted in self.rules for problem in self._unmatched(fitted)]
-        for start in sorted({fitted.start for fitted in self.of_kind(Freeze)}):
+        for start in sorted({fitted.start for fitted in self._freezes}):
             if self.training and self.frozen_at(start) >= self.training:
                 last = label(self.model.parameters[max(self.training)].layer)
                 problems.append(

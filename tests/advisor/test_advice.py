@@ -51,7 +51,9 @@ def evenly_timed(data, rest=0.5):
     """Every operation takes as long as any other, so that the advice is the same on any machine."""
     nodes = tuple(dataclasses.replace(node, ms=1.0) for node in data.graph.nodes)
     times = {"step_ms": len(nodes) * (1 + rest), "optimizer_ms": 0.0, "reading_ms": 0.0}
-    return dataclasses.replace(data, graph=dataclasses.replace(data.graph, nodes=nodes, **times))
+    graph = dataclasses.replace(data.graph, nodes=nodes, clipping_ms=0.0, **times)
+    steps = [step._replace(overhead_ms=0.0) for step in data.steps]
+    return dataclasses.replace(data, graph=graph, steps=steps)
 
 
 def first_frozen(data, goal="balanced"):
@@ -125,6 +127,16 @@ def test_the_search_finds_what_brute_force_finds():
     best = max(map(worth, itertools.combinations_with_replacement(range(len(sets)), 9)))
     found = Search(data.model, data.graph, harm).best(2.0)
     assert 2 * found.saving - found.harm == pytest.approx(best) and best > 0
+
+
+def test_a_policy_that_its_own_cost_puts_over_the_limit_is_scaled_back_rather_than_dropped():
+    data = evenly_timed(profiled(*zoo.start("resnet")))
+    found = []
+    for share in (0.0, 0.02):
+        steps = [s._replace(overhead_ms=share * data.graph.step_ms) for s in data.steps]
+        found += advisor.recommend(dataclasses.replace(data, steps=steps), 100, "fast").weighed[:1]
+    assert all(one.chosen and one.harm_against_control <= 1 for one in found)
+    assert found[1].time_saved <= found[0].time_saved - 0.019
 
 
 def test_when_nothing_pays_it_says_what_would_help_instead():

@@ -83,7 +83,7 @@ def test_half_a_product_and_a_share_of_the_optimizer_are_saved(frozen, expected)
 def test_clipping_and_the_forward_pass_gain_too():
     graph = dataclasses.replace(GRAPH, clipping_ms=8.0, forward_relief=0.1)
     plans = [Skipped(frozenset([0])), Skipped(frozenset([0]), stale=frozenset([0]))]
-    assert saved_ms(plans, CHAIN, graph) == pytest.approx([11 + 6 + 3, 11 + 6])
+    assert saved_ms(plans, CHAIN, graph) == pytest.approx([10.6 + 6 + 3, 10.6 + 6])
 
 
 @pytest.mark.parametrize("clips", [False, True])
