@@ -11,6 +11,7 @@ import torch
 
 import gradsift
 from tests import zoo
+from tests.timings import time_evenly
 
 ROOT = Path(__file__).parent.parent
 
@@ -53,6 +54,7 @@ def test_the_readmes_code_runs():
     names["train"] = lambda: zoo.train(animal, model, names["optimizer"], 30)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     exec(blocks[0], names)
+    time_evenly()
     run(sys.executable, "-m", "gradsift", "recommend", "-o", "policy.yaml")
     names["optimizer"] = torch.optim.AdamW(model.parameters())
     exec(blocks[1], names)
@@ -77,7 +79,10 @@ def test_the_public_names():
 
 def test_the_example_runs():
     run(sys.executable, ROOT / "examples/quickstart.py")
-    assert len(gradsift.load(run="faster").frame("skips"))
+    # Whether so small a model is worth any rule is up to the machine.
+    faster = gradsift.load(run="faster")
+    rules = gradsift.recommend(total_steps=100).rules
+    assert (faster.steps, bool(len(faster.frame("skips")))) == (100, bool(rules))
 
 
 def test_the_trial_example_runs():

@@ -260,7 +260,8 @@ class AppliedRun(Run):
 
     def _skips(self, step: int, skipped: Skipped) -> list[Skip]:
         skips = []
-        for rule, members in (*skipped.kinds, ("branch_drop", skipped.dropped)):
+        by_rule: list[tuple[str, Collection[int | str]]] = [*skipped.kinds]
+        for rule, members in (*by_rule, ("branch_drop", skipped.dropped)):
             # Most steps skip what the one before did.
             if rule not in self._flagged or self._flagged[rule][0] != members:
                 self._flagged[rule] = members, self._flags(members)

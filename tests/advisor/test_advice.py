@@ -17,6 +17,7 @@ from gradsift.advisor.search import Search, prefixes
 from gradsift.policy import Freeze, Schedule, Skipped
 from gradsift.store import locate, read_run
 from tests import zoo
+from tests.timings import evenly_timed
 from tests.zoo import ZOO, Animal
 
 
@@ -45,15 +46,6 @@ def fine_tuning(state, lr):
     model = DEEP.new()
     model.load_state_dict(state)
     return DEEP, model, torch.optim.Adam(model.parameters(), lr)
-
-
-def evenly_timed(data, rest=0.5):
-    """Every operation takes as long as any other, so that the advice is the same on any machine."""
-    nodes = tuple(dataclasses.replace(node, ms=1.0) for node in data.graph.nodes)
-    times = {"step_ms": len(nodes) * (1 + rest), "optimizer_ms": 0.0, "reading_ms": 0.0}
-    graph = dataclasses.replace(data.graph, nodes=nodes, clipping_ms=0.0, **times)
-    steps = [step._replace(overhead_ms=0.0) for step in data.steps]
-    return dataclasses.replace(data, graph=graph, steps=steps)
 
 
 def first_frozen(data, goal="balanced"):

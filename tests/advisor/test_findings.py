@@ -15,9 +15,9 @@ import gradsift
 from gradsift import advisor
 from gradsift.store import locate, read_run
 from tests import zoo
-from tests.advisor.test_advice import evenly_timed
 from tests.profiler import test_loops
 from tests.profiler.test_tracing import Clock, Slow
+from tests.timings import evenly_timed
 from tests.zoo import ZOO, Animal
 
 
