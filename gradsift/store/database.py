@@ -202,3 +202,16 @@ def checkpoint(engine: sa.Engine) -> None:
     """Move the log into the main file, so that a copy of that file alone is complete."""
     with contextlib.closing(engine.raw_connection()) as connection:
         connection.cursor().execute("PRAGMA wal_checkpoint(FULL)").fetchall()
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[sa.Connection]:
+    """One transaction on a connection of its own, left in the main file."""
+    engine = open_for_writing(path)
+    try:
+        with explained(path):
+            with engine.begin() as connection:
+                yield connection
+            checkpoint(engine)
+    finally:
+        engine.dispose()

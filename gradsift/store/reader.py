@@ -31,7 +31,7 @@ from gradsift.records import (
 )
 from gradsift.store import schema
 from gradsift.store.arrays import unpack_flags, unpack_series
-from gradsift.store.database import FIRST_RUN, checkpoint, explained, open_for_writing, reading
+from gradsift.store.database import FIRST_RUN, reading, writing
 from gradsift.store.documents import GRAPH, MODEL, TRIAL
 
 _LOST_AFTER_S = 120.0
@@ -61,14 +61,8 @@ def delete_run(path: Path, run: int | str) -> RunInfo:
         raise StoreError(
             f"Run {info.id} is still running. Stop it, or wait for it, then delete it."
         )
-    engine = open_for_writing(path)
-    try:
-        with explained(path):
-            with engine.begin() as connection:
-                connection.execute(sa.delete(schema.runs).where(schema.runs.c.id == info.id))
-            checkpoint(engine)
-    finally:
-        engine.dispose()
+    with writing(path) as connection:
+        connection.execute(sa.delete(schema.runs).where(schema.runs.c.id == info.id))
     return info
 
 

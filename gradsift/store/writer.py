@@ -18,7 +18,7 @@ from gradsift.errors import GradsiftError, warn
 from gradsift.records import Graph, Metric, Model, Row, RunKind, Status, StepRecord, Trial
 from gradsift.store import documents, schema
 from gradsift.store.arrays import pack_flags, pack_series
-from gradsift.store.database import checkpoint, explained, open_for_writing
+from gradsift.store.database import checkpoint, explained, open_for_writing, writing
 
 _COMMIT_EVERY_S = 1.5
 # Bounds memory while the database cannot be written.
@@ -26,14 +26,8 @@ _MAX_WAITING = 100_000
 
 
 def save_trial(path: Path, trial: Trial) -> None:
-    engine = open_for_writing(path)
-    try:
-        with explained(path):
-            with engine.begin() as connection:
-                connection.execute(sa.insert(schema.trials), {"body": documents.dump_trial(trial)})
-            checkpoint(engine)
-    finally:
-        engine.dispose()
+    with writing(path) as connection:
+        connection.execute(sa.insert(schema.trials), {"body": documents.dump_trial(trial)})
 
 
 class Writer:
