@@ -19,8 +19,8 @@ import torch
 
 import gradsift
 from gradsift import advisor
-from gradsift.advisor.comparison import control_steps
-from gradsift.advisor.outcomes import outcome
+from gradsift.advisor.comparison.outcomes import outcome
+from gradsift.advisor.comparison.runs import control_steps
 from gradsift.demo.text import Text, python_reference
 from gradsift.demo.turns import train_in_turns
 from gradsift.demo.workload import FULL, HELD_OUT, RECIPES, Recipe, Training, keep_freed_memory

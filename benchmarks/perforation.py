@@ -20,9 +20,9 @@ from tasks import TASKS
 
 import gradsift
 from gradsift import advisor
-from gradsift.advisor.comparison import control_steps
-from gradsift.advisor.costs import predict
-from gradsift.advisor.outcomes import outcome
+from gradsift.advisor.comparison.outcomes import outcome
+from gradsift.advisor.comparison.runs import control_steps
+from gradsift.advisor.cost.pricing import predict
 from gradsift.demo.turns import train_in_turns
 from gradsift.demo.workload import HELD_OUT, keep_freed_memory
 from gradsift.store import read_run

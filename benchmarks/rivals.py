@@ -3,9 +3,9 @@
 import random
 
 from gradsift import Policy
-from gradsift.advisor.costs import predict
-from gradsift.advisor.search import prefixes
-from gradsift.advisor.thresholds import thresholds
+from gradsift.advisor.analysis.thresholds import thresholds
+from gradsift.advisor.cost.pricing import predict
+from gradsift.advisor.recommendation.search import prefixes
 
 PLAIN = Policy(format=1, rules=())
 

@@ -9,11 +9,11 @@ from numbers import Real
 from typing import TYPE_CHECKING
 
 from gradsift import advisor, tables
-from gradsift.advisor.candidates import GOALS, GoalName
-from gradsift.advisor.highway import MIN_COSINE
+from gradsift.advisor.recommendation.candidates import GOALS, GoalName
+from gradsift.advisor.recommendation.highway import MIN_COSINE
 from gradsift.errors import GradsiftError, warn, whole_number
 from gradsift.policy import Policy
-from gradsift.policy.limits import MAX_STEPS
+from gradsift.policy.file.limits import MAX_STEPS
 from gradsift.records import Mode, RunData, Trial
 from gradsift.store import Database, Location, list_runs, locate, read_run
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, SupportsFloat
 
 from gradsift import advisor
 from gradsift.advisor import Comparison
-from gradsift.advisor.comparison import control_steps
-from gradsift.attach import engines
-from gradsift.attach.opening import read_back
-from gradsift.attach.target import Modules, Optimizers, Target
+from gradsift.advisor.comparison.runs import control_steps
+from gradsift.attach.compat import engines
+from gradsift.attach.lifecycle.opening import read_back
+from gradsift.attach.model.target import Modules, Optimizers, Target
 from gradsift.errors import GradsiftError, say, whole_number
 from gradsift.perforate import apply, limits
 from gradsift.perforate.run import AppliedRun

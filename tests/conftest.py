@@ -8,7 +8,7 @@ from hypothesis import settings
 from torch.nn.modules import module as torch_module
 
 import gradsift
-from gradsift.advisor.reliability import UNRELIABLE
+from gradsift.advisor.cost.reliability import UNRELIABLE
 from tests import zoo
 from tests.timings import time_evenly
 

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gradsift.advisor import ranks
+from gradsift.advisor.analysis import ranks
+from gradsift.advisor.analysis.kernels import LayerKernels, summarize_kernels
+from gradsift.advisor.analysis.layers import LayerSummary, summarize
+from gradsift.advisor.analysis.savings import Savings
+from gradsift.advisor.analysis.thresholds import Threshold, sentence
+from gradsift.advisor.comparison.outcomes import applied_policy
 from gradsift.advisor.findings import diagnose
-from gradsift.advisor.highway import HighwayAdvice
-from gradsift.advisor.kernels import LayerKernels, summarize_kernels
-from gradsift.advisor.layers import LayerSummary, summarize
-from gradsift.advisor.outcomes import applied_policy
-from gradsift.advisor.recommendation import Weighed, recommend
-from gradsift.advisor.savings import Savings
-from gradsift.advisor.thresholds import Threshold, sentence
+from gradsift.advisor.recommendation.choice import Weighed, recommend
+from gradsift.advisor.recommendation.highway import HighwayAdvice
 from gradsift.policy import Policy
 from gradsift.records import Finding, RunData, RunInfo
 

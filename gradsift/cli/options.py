@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gradsift.policy.limits import MAX_STEPS
+from gradsift.policy.file.limits import MAX_STEPS
 
 Db = Annotated[
     str | None,

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from gradsift.advisor.candidates import GoalName
-from gradsift.advisor.costs import ANY_LENGTH
-from gradsift.advisor.highway import MIN_COSINE
-from gradsift.advisor.preview import preview
-from gradsift.advisor.thresholds import sentence
+from gradsift.advisor.analysis.thresholds import sentence
+from gradsift.advisor.cost.preview import preview
+from gradsift.advisor.cost.pricing import ANY_LENGTH
+from gradsift.advisor.recommendation.candidates import GoalName
+from gradsift.advisor.recommendation.highway import MIN_COSINE
 from gradsift.api import advise
 from gradsift.cli import printing
 from gradsift.cli.options import Db, Force, Json, Run, TotalSteps

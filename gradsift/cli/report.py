@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradsift.advisor import Report
-from gradsift.advisor.recommendation import Weighed
+from gradsift.advisor.recommendation.choice import Weighed
 from gradsift.cli.printing import line, number, table
 from gradsift.records import label, some_of
 

@@ -12,7 +12,7 @@ from gradsift.cli.options import Db, TotalSteps
 from gradsift.errors import GradsiftError
 from gradsift.files import user_path
 from gradsift.policy import Policy
-from gradsift.policy.fit import uses_shares
+from gradsift.policy.resolved import uses_shares
 from gradsift.store import catalogue, locate
 
 #: Whatever follows the script's name is the script's.

@@ -25,7 +25,7 @@ def dashboard(
     catalogue(path)  # A database that cannot be read is refused here, not in the browser.
     # Imported late, as most commands need no web package.
     from gradsift.dashboard import listen, serve
-    from gradsift.dashboard.access import checked_root
+    from gradsift.dashboard.server.access import checked_root
 
     root = checked_root(root_path)
     if is_absent(path):

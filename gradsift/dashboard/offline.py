@@ -11,12 +11,12 @@ import dash_ag_grid as dag
 from dash import dcc, html
 from plotly.offline import get_plotlyjs
 
-from gradsift.dashboard import widgets
-from gradsift.dashboard.canvas import Canvas
 from gradsift.dashboard.figures.base import CONFIG
-from gradsift.dashboard.library import View
-from gradsift.dashboard.links import Links
 from gradsift.dashboard.pages import RUN_PAGES
+from gradsift.dashboard.run_cache import View
+from gradsift.dashboard.ui import widgets
+from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.links import Links
 from gradsift.records import RunData
 
 _ASSETS = Path(__file__).parent / "assets"

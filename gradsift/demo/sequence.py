@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 from gradsift import advisor
-from gradsift.advisor.comparison import control_steps
-from gradsift.advisor.outcomes import Outcome, outcome
+from gradsift.advisor.comparison.outcomes import Outcome, outcome
+from gradsift.advisor.comparison.runs import control_steps
 from gradsift.api import advise
-from gradsift.attach.opening import read_back
+from gradsift.attach.lifecycle.opening import read_back
 from gradsift.demo.text import python_reference
 from gradsift.demo.turns import train_in_turns
 from gradsift.demo.workload import Recipe, Training, keep_freed_memory

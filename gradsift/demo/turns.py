@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradsift.attach.opening import read_back
+from gradsift.attach.lifecycle.opening import read_back
 from gradsift.perforate import apply
 from gradsift.policy import Policy
 from gradsift.records import RunData

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradsift.attach.clock import Clock
-from gradsift.attach.tensors import SAMPLE, Sampler
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.device.tensors import SAMPLE, Sampler
 from gradsift.highway.passes import Gradients
 from gradsift.records import Floats
 

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from gradsift.attach.residuals import Edge, Join
+from gradsift.attach.graph.residuals import Edge, Join
 from gradsift.highway.passes import Gradients, Passes
 
 _Sent = tuple[Tensor | None, ...]

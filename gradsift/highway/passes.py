@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsift.attach import internals
-from gradsift.attach.activations import ActivationWatch
-from gradsift.attach.graph import Backward
-from gradsift.attach.survey import Pass
+from gradsift.attach.compat import internals
+from gradsift.attach.graph.ops import Backward
+from gradsift.attach.graph.tracer import Pass
+from gradsift.attach.hooks.activations import ActivationWatch
 
 #: By parameter. One that no path reached is absent.
 Gradients = dict[int, Tensor]

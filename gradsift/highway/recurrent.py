@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsift.attach.recurrences import Recurrence
+from gradsift.attach.hooks.recurrent import Recurrence
 from gradsift.highway import spans
 from gradsift.highway.spans import Unrolled
 from gradsift.records import Level

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from gradsift.attach.recurrences import Recurrence
+from gradsift.attach.hooks.recurrent import Recurrence
 from gradsift.highway import recurrent
 from gradsift.highway.passes import Gradients, Passes, push
 from gradsift.records import Level

@@ -12,10 +12,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from gradsift.attach import engines, internals
-from gradsift.attach.modules import ModuleListener
-from gradsift.attach.taps import BACKWARD, Tap
-from gradsift.attach.target import Modules
+from gradsift.attach.compat import engines, internals
+from gradsift.attach.compat.patches import BACKWARD, Tap
+from gradsift.attach.hooks.modules import ModuleListener
+from gradsift.attach.model.target import Modules
 from gradsift.errors import GradsiftError
 
 _CREATION = Tap(Optimizer, "__init__")

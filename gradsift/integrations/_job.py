@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, SupportsFloat
 
-from gradsift.attach.run import Run
-from gradsift.attach.target import Modules, Optimizers
+from gradsift.attach.lifecycle.run import Run
+from gradsift.attach.model.target import Modules, Optimizers
 from gradsift.errors import whole_number
 from gradsift.perforate.run import AppliedRun, apply
 from gradsift.policy import Policy

@@ -18,7 +18,7 @@ from gradsift.store import Database
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
-    from gradsift.attach.target import Modules
+    from gradsift.attach.model.target import Modules
     from gradsift.integrations._job import Job
 
 
@@ -57,7 +57,7 @@ class Script:
         self._finder = Finder(self.models, self._attach, self._give_up)
 
     def _attach(self, model: Modules, optimizers: list[Optimizer]) -> None:
-        from gradsift.attach.taps import BACKWARD
+        from gradsift.attach.compat.patches import BACKWARD
         from gradsift.integrations._job import Job
 
         self._decided = True
@@ -68,8 +68,8 @@ class Script:
         BACKWARD.listen(self._listener)
 
     def _log_loss(self, *args: Any, **kwargs: Any) -> None:
-        from gradsift.attach.graph import Backward
-        from gradsift.attach.taps import BACKWARD
+        from gradsift.attach.compat.patches import BACKWARD
+        from gradsift.attach.graph.ops import Backward
 
         assert self._job is not None and self._job.run is not None
         if self._job.run._ended:

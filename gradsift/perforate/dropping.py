@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from gradsift.attach import internals
-from gradsift.attach.modules import ModuleListener
-from gradsift.attach.target import Target
+from gradsift.attach.compat import internals
+from gradsift.attach.hooks.modules import ModuleListener
+from gradsift.attach.model.target import Target
 
 
 class Dropper:

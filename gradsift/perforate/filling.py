@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from gradsift.attach.target import Target
+from gradsift.attach.model.target import Target
 
 
 class Filler:

@@ -7,8 +7,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from gradsift.attach.modules import ModuleListener
-from gradsift.attach.target import Target
+from gradsift.attach.hooks.modules import ModuleListener
+from gradsift.attach.model.target import Target
 
 
 class Freezer:

@@ -8,21 +8,21 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradsift.attach.activations import ActivationWatch
-from gradsift.attach.clock import Clock
-from gradsift.attach.graph import Backward
-from gradsift.attach.recurrences import Recurrence, RecurrenceWatch
-from gradsift.attach.survey import Survey
-from gradsift.attach.target import Target
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.graph.ops import Backward
+from gradsift.attach.graph.tracer import Survey
+from gradsift.attach.hooks.activations import ActivationWatch
+from gradsift.attach.hooks.recurrent import Recurrence, RecurrenceWatch
+from gradsift.attach.model.target import Target
 from gradsift.errors import PolicyError
 from gradsift.highway import recurrent
 from gradsift.highway.agreement import Agreement
 from gradsift.highway.depth import Chain
 from gradsift.highway.passes import Gradients, Passes
 from gradsift.highway.sweep import Sweep
-from gradsift.perforate.accord import Accord
+from gradsift.perforate.rank_sync import Accord
 from gradsift.policy import Highway
-from gradsift.policy.fit import Fitted
+from gradsift.policy.resolved import Fitted
 from gradsift.policy.rules import CHECK_EVERY, MAX_K, is_exact
 from gradsift.records import Level, Probe, label
 

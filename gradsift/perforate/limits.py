@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import torch
 
-from gradsift.attach import engines, internals
-from gradsift.attach.target import Target
+from gradsift.attach.compat import engines, internals
+from gradsift.attach.model.target import Target
 from gradsift.policy import Highway, Policy
-from gradsift.policy.fit import Fit, uses_shares
+from gradsift.policy.resolved import Fit, uses_shares
 from gradsift.policy.rules import Intermittent, is_exact
 
 HIDDEN = (

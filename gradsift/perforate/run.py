@@ -8,24 +8,24 @@ from typing import Any, ClassVar
 
 from torch.optim import Optimizer
 
-from gradsift.advisor.savings import Savings
-from gradsift.attach import internals
-from gradsift.attach.draft import Draft
-from gradsift.attach.graph import Backward
-from gradsift.attach.opening import Sink, open_run
-from gradsift.attach.ranks import Team
-from gradsift.attach.run import Run
-from gradsift.attach.survey import Survey
-from gradsift.attach.taps import BACKWARD
-from gradsift.attach.target import Modules, Optimizers, Target
+from gradsift.advisor.analysis.savings import Savings
+from gradsift.attach.compat import internals
+from gradsift.attach.compat.patches import BACKWARD
+from gradsift.attach.distributed.channel import Team
+from gradsift.attach.graph.ops import Backward
+from gradsift.attach.graph.tracer import Survey
+from gradsift.attach.lifecycle.opening import Sink, open_run
+from gradsift.attach.lifecycle.pending_step import Draft
+from gradsift.attach.lifecycle.run import Run
+from gradsift.attach.model.target import Modules, Optimizers, Target
 from gradsift.errors import GradsiftError, say, warn, whole_number
 from gradsift.perforate import limits, state
-from gradsift.perforate.accord import Accord
 from gradsift.perforate.dropping import Dropper
 from gradsift.perforate.freezing import Freezer
 from gradsift.perforate.highways import Highways
-from gradsift.perforate.ledger import Ledger
-from gradsift.perforate.pacing import Pacer
+from gradsift.perforate.planner import Pacer
+from gradsift.perforate.rank_sync import Accord
+from gradsift.perforate.skip_recorder import Ledger
 from gradsift.perforate.state import Structure
 from gradsift.policy import Policy
 from gradsift.policy.schema import as_policy, to_text

@@ -14,9 +14,9 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 from torch import Tensor
 
 from gradsift.errors import GradsiftError
-from gradsift.perforate.pacing import Memory
+from gradsift.perforate.planner import Memory
 from gradsift.policy import History
-from gradsift.policy.brakes import Brakes
+from gradsift.policy.guards import Brakes
 from gradsift.records import Branch, Model
 
 

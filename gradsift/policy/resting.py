@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from gradsift.policy.fit import Fit, Fitted
 from gradsift.policy.history import History
+from gradsift.policy.resolved import Fit, Fitted
 from gradsift.policy.rules import Fisher, Magnitude, Periodic
 from gradsift.records import Floats
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from gradsift.policy.problems import Problem, Problems, closest, shown, suggestion
+from gradsift.policy.file.problems import Problem, Problems, closest, shown, suggestion
 from gradsift.policy.values import Count, Factor, Fill, Iterations, Names, Period, Point, Share
 from gradsift.records import Level
 

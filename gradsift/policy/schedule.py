@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradsift.policy.fit import Fit, Fitted
 from gradsift.policy.history import History
+from gradsift.policy.resolved import Fit, Fitted
 from gradsift.policy.resting import Layer, Resting, resting_rules
 from gradsift.policy.rules import BranchDrop, Highway, is_exact
 from gradsift.policy.schema import Policy

@@ -16,9 +16,9 @@ from pydantic import (
 
 from gradsift.errors import PolicyError
 from gradsift.files import user_path, write_text
-from gradsift.policy import limits, syntax
+from gradsift.policy.file import limits, syntax
+from gradsift.policy.file.problems import Origin, Problem, Problems, explained
 from gradsift.policy.names import covers, matcher
-from gradsift.policy.problems import Origin, Problem, Problems, explained
 from gradsift.policy.rules import (
     BranchDrop,
     Highway,

@@ -9,8 +9,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator
 
-from gradsift.policy.limits import MAX_NAME_LENGTH
-from gradsift.policy.problems import shown
+from gradsift.policy.file.limits import MAX_NAME_LENGTH
+from gradsift.policy.file.problems import shown
 
 _LARGEST = 10**15
 _LONGEST = 400  # The smallest float, written out as a percentage, fits.

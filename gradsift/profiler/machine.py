@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from gradsift.attach.target import Target
+from gradsift.attach.model.target import Target
 
 
 class Faults:

@@ -8,22 +8,22 @@ import typing
 from collections.abc import Callable
 
 from gradsift import advisor
-from gradsift.attach import shards
-from gradsift.attach.draft import Draft
-from gradsift.attach.graph import Backward
-from gradsift.attach.opening import Sink, open_run
-from gradsift.attach.ranks import Team
-from gradsift.attach.run import Run
-from gradsift.attach.shield import reraise_if_users
-from gradsift.attach.target import Modules, Optimizers, Target
+from gradsift.attach.compat import shards
+from gradsift.attach.distributed.channel import Team
+from gradsift.attach.graph.ops import Backward
+from gradsift.attach.hooks.errors import reraise_if_users
+from gradsift.attach.lifecycle.opening import Sink, open_run
+from gradsift.attach.lifecycle.pending_step import Draft
+from gradsift.attach.lifecycle.run import Run
+from gradsift.attach.model.target import Modules, Optimizers, Target
 from gradsift.errors import GradsiftError, say, warn, whole_number
-from gradsift.profiler.clips import Clips
 from gradsift.profiler.machine import Faults, unfused
 from gradsift.profiler.plan import Detail, Plan
-from gradsift.profiler.prober import ProbedStep
-from gradsift.profiler.statistics import Statistics
-from gradsift.profiler.tracer import Tracer
-from gradsift.profiler.weights import with_history
+from gradsift.profiler.probes.probed_step import ProbedStep
+from gradsift.profiler.statistics.clipping import Clips
+from gradsift.profiler.statistics.collector import Statistics
+from gradsift.profiler.statistics.pretrained import with_history
+from gradsift.profiler.timing.step_tracer import Tracer
 from gradsift.records import Status, Step
 from gradsift.store import Location, Writer, read_run
 

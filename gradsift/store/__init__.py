@@ -2,8 +2,8 @@
 
 from gradsift.store.edits import delete_run, save_trial
 from gradsift.store.location import Database, Location, locate
-from gradsift.store.reader import catalogue, list_runs, pick, read_run
-from gradsift.store.writer import Writer, run_name
+from gradsift.store.queries import catalogue, list_runs, pick, read_run
+from gradsift.store.writer.run_writer import Writer, run_name
 
 __all__ = [
     "Database",

@@ -10,7 +10,8 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from gradsift.errors import EmptyStoreError, StoreError
-from gradsift.store import postgres, schema, sqlite
+from gradsift.store import schema
+from gradsift.store.backends import postgres, sqlite
 from gradsift.store.failures import explained
 from gradsift.store.location import ANOTHER, Database, Server, foreign
 

@@ -9,7 +9,7 @@ from gradsift.records import RunInfo, Trial
 from gradsift.store import documents, schema
 from gradsift.store.database import writing
 from gradsift.store.location import Database
-from gradsift.store.reader import list_runs, pick
+from gradsift.store.queries import list_runs, pick
 
 
 def save_trial(path: Database, trial: Trial) -> None:

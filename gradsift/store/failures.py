@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import sqlalchemy as sa
 
 from gradsift.errors import StoreError
-from gradsift.store import postgres, sqlite
+from gradsift.store.backends import postgres, sqlite
 from gradsift.store.location import ANOTHER, Database, Server
 
 #: A lock and an outage pass by themselves. A refusal takes a person to mend. Bad data is the fault

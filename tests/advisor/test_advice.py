@@ -9,11 +9,11 @@ from torch import nn
 
 import gradsift
 from gradsift import advisor
-from gradsift.advisor.candidates import GOALS
-from gradsift.advisor.costs import saved_ms
-from gradsift.advisor.harm import Harm
-from gradsift.advisor.layers import by_layer
-from gradsift.advisor.search import Search, prefixes
+from gradsift.advisor.analysis.layers import by_layer
+from gradsift.advisor.cost.harm import Harm
+from gradsift.advisor.cost.pricing import saved_ms
+from gradsift.advisor.recommendation.candidates import GOALS
+from gradsift.advisor.recommendation.search import Search, prefixes
 from gradsift.policy import Freeze, Schedule, Skipped
 from gradsift.store import locate, read_run
 from tests import zoo

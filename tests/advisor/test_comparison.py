@@ -5,7 +5,7 @@ import pytest
 
 import gradsift
 from gradsift import advisor
-from gradsift.advisor.verdicts import difference
+from gradsift.advisor.comparison.verdicts import difference
 from gradsift.records import Metric, Step
 from gradsift.store import read_run
 

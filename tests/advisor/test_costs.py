@@ -9,7 +9,7 @@ import torch
 from torch.profiler import profile
 
 import gradsift
-from gradsift.advisor.costs import predict, saved_ms
+from gradsift.advisor.cost.pricing import predict, saved_ms
 from gradsift.policy import Schedule, Skipped
 from gradsift.records import Graph, Model, Node, Parameter, RunData, Series
 from gradsift.store import locate, read_run

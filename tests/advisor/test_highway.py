@@ -7,8 +7,8 @@ import pytest
 
 import gradsift
 from gradsift import advisor
-from gradsift.advisor.costs import predict
-from gradsift.advisor.highway import advise
+from gradsift.advisor.cost.pricing import predict
+from gradsift.advisor.recommendation.highway import advise
 from gradsift.records import Level, PassTimes, Probe, Race
 from gradsift.store import read_run
 from tests import zoo

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import gradsift
-from gradsift.attach import residuals
+from gradsift.attach.graph import residuals
 from gradsift.store import locate, read_run
 from tests import zoo
 from tests.zoo import ZOO, Animal

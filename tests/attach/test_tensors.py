@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from gradsift.attach import tensors
-from gradsift.attach.clock import Clock
+from gradsift.attach.device import tensors
+from gradsift.attach.device.clock import Clock
 
 
 def norms(values, exact):

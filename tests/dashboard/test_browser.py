@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 import gradsift
-from gradsift.advisor.costs import predict
+from gradsift.advisor.cost.pricing import predict
 from gradsift.store import read_run
 from tests import zoo
 from tests.dashboard.names import HOSTILE

@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gradsift
-from gradsift.advisor.groups import groups
-from gradsift.advisor.preview import preview
-from gradsift.dashboard import changes, router
+from gradsift.advisor.analysis.groups import groups
+from gradsift.advisor.cost.preview import preview
 from gradsift.dashboard.figures import costs, lines, maps
 from gradsift.dashboard.figures.statistics import STATISTICS
-from gradsift.dashboard.library import Library
-from gradsift.dashboard.links import Links
 from gradsift.dashboard.pages import RUN_PAGES
+from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.server import patches, router
+from gradsift.dashboard.ui.links import Links
 from gradsift.records import Series
 from gradsift.store import locate
 from tests import zoo
@@ -143,8 +143,8 @@ _JSON = st.recursive(
 @given(st.lists(_JSON, max_size=3), st.lists(_JSON, max_size=3), st.lists(_JSON, max_size=2))
 def test_a_patch_turns_the_old_part_into_the_new(shared, old, more):
     old, new = copy.deepcopy([shared, old]), [shared + more, more + old, more]
-    patch = changes.update("grid", old, new)
-    assert changes.update("grid", new, new) is no_update
+    patch = patches.update("grid", old, new)
+    assert patches.update("grid", new, new) is no_update
     operations = [] if patch is new else patch.to_plotly_json()["operations"]
     for operation in operations:
         *path, last = (0, *operation["location"])

@@ -9,11 +9,11 @@ import pytest
 from fastapi.testclient import TestClient
 
 import gradsift
-from gradsift.dashboard import router, server
-from gradsift.dashboard.access import checked_root
-from gradsift.dashboard.library import Library
-from gradsift.dashboard.links import Links
-from gradsift.dashboard.server import create_app
+from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.server import asgi, router
+from gradsift.dashboard.server.access import checked_root
+from gradsift.dashboard.server.asgi import create_app
+from gradsift.dashboard.ui.links import Links
 from tests.dashboard.names import HOSTILE
 
 
@@ -153,9 +153,9 @@ def test_away_from_loopback_a_token_is_always_required(runs_db, monkeypatch, cap
 
     apps = []
     monkeypatch.setenv("GRADSIFT_TOKEN", given)
-    monkeypatch.setattr(server, "gc", Mock())
+    monkeypatch.setattr(asgi, "gc", Mock())
     monkeypatch.setattr("uvicorn.Server.run", lambda self, sockets: apps.append(self.config.app))
-    server.serve(runs_db, Elsewhere())
+    asgi.serve(runs_db, Elsewhere())
     said = capsys.readouterr().err
     assert "mine" not in said
     token = given or said.split("?token=")[1].split()[0]

@@ -7,7 +7,8 @@ import warnings
 from unittest import mock
 
 import gradsift
-from gradsift.store import courier, read_run
+from gradsift.store import read_run
+from gradsift.store.writer import thread
 from tests import zoo
 from tests.reference import everything, seed_everything
 from tests.store.runs import LONG_S, other_program, steps_of, until
@@ -56,7 +57,7 @@ def moved_away(file):
 def quick_writers():
     """It yields gradsift's warnings, as they come."""
     with (
-        mock.patch.multiple(courier, _COMMIT_EVERY_S=0.05, _PATIENCE_S=0.5),
+        mock.patch.multiple(thread, _COMMIT_EVERY_S=0.05, _PATIENCE_S=0.5),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("ignore")
@@ -86,7 +87,7 @@ def train_through(outage, db, from_the_start=False):
             zoo.train(animal, model, optimizer, 5, run)
             until(lambda: caught)
             # A loop that waited for the store at all would now never end.
-            courier._PATIENCE_S = float("inf")
+            thread._PATIENCE_S = float("inf")
             zoo.train(animal, model, optimizer, STEPS - 8, run)
             assert not run._writer.flush(0.3)
         until(lambda: run._writer._courier.finished)

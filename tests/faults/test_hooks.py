@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import gradsift
-from gradsift.attach.shield import Shield
+from gradsift.attach.hooks.errors import Shield
 from tests import zoo
 from tests.reference import everything, seed_everything
 
@@ -112,7 +112,7 @@ def failing_in(code):
 
 def test_a_bug_in_the_profiler_never_reaches_the_loop(hooks_left, monkeypatch):
     monkeypatch.setattr("gradsift.profiler.run.ProfileRun._sum_up", lambda self: None)
-    monkeypatch.setattr("gradsift.profiler.races._ENOUGH_S", 0)
+    monkeypatch.setattr("gradsift.profiler.probes.recurrent_timing._ENOUGH_S", 0)
     # Looking for another profiler walks the whole heap.
     monkeypatch.setattr("gc.get_referrers", lambda _: [])
     train(*(plain := start()))
@@ -168,7 +168,9 @@ class Handlers:
 
 
 @pytest.mark.parametrize("handler", [Handlers().method, Handlers()], ids=["named", "starred"])
-@pytest.mark.parametrize("place", ["attach.tensors.norms", "attach.internals.in_training_pass"])
+@pytest.mark.parametrize(
+    "place", ["attach.device.tensors.norms", "attach.compat.internals.in_training_pass"]
+)
 def test_what_a_users_signal_handler_raises_inside_our_hook_is_theirs(handler, place, monkeypatch):
     earlier = signal.signal(signal.SIGUSR1, handler)
     model, optimizer = start()

@@ -19,13 +19,15 @@ from fastapi.testclient import TestClient
 
 import gradsift
 from gradsift import advisor
-from gradsift.dashboard import router
-from gradsift.dashboard.changes import plain
-from gradsift.dashboard.library import Library
-from gradsift.dashboard.links import Links
 from gradsift.dashboard.pages import RUN_PAGES
-from gradsift.dashboard.server import create_app
-from gradsift.store import backlog, forks, list_runs, read_run
+from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.server import router
+from gradsift.dashboard.server.asgi import create_app
+from gradsift.dashboard.server.patches import plain
+from gradsift.dashboard.ui.links import Links
+from gradsift.store import list_runs, read_run
+from gradsift.store.backends import forks
+from gradsift.store.writer import buffer
 from gradsift.tables import TABLE_NAMES
 from tests import zoo
 from tests.faults import outages, processes
@@ -70,7 +72,7 @@ def test_training_goes_on_as_it_was_and_is_stored_later(file, outage, from_the_s
 
 
 def test_a_short_lock_is_no_outage(file, monkeypatch):
-    monkeypatch.setattr("gradsift.store.courier._PATIENCE_S", LONG_S)
+    monkeypatch.setattr("gradsift.store.writer.thread._PATIENCE_S", LONG_S)
     opened = writer(file)
     with outages.locked(file):
         put(opened, range(3))
@@ -81,7 +83,7 @@ def test_a_short_lock_is_no_outage(file, monkeypatch):
 
 
 def test_memory_is_bounded_while_the_store_is_away(file, monkeypatch):
-    monkeypatch.setattr(backlog, "_MAX_BYTES", 2_000_000)
+    monkeypatch.setattr(buffer, "_MAX_BYTES", 2_000_000)
     with quick_writers() as caught:
         opened = writer(file)
         with outages.locked(file):
@@ -114,7 +116,7 @@ def test_a_gap_is_shown_and_the_run_still_reads(file, monkeypatch, policy, appli
             zoo.train(animal, model, optimizer, 14, run)
             assert run._writer.flush(LONG_S)
             with outages.locked(file), monkeypatch.context() as tight:
-                tight.setattr(backlog, "_MAX_BYTES", 1)
+                tight.setattr(buffer, "_MAX_BYTES", 1)
                 zoo.train(animal, model, optimizer, 16, run)
                 until(lambda: caught)
             assert run._writer.flush(LONG_S)
@@ -132,7 +134,7 @@ def test_a_gap_is_shown_and_the_run_still_reads(file, monkeypatch, policy, appli
 
 
 AT_EXIT = """
-import pathlib, sys, gradsift.store.writer
+import pathlib, sys, gradsift.store.writer.run_writer
 from tests.store.runs import put, writer
 file = pathlib.Path(sys.argv[1])
 opened = writer(file, "mine")
@@ -145,7 +147,7 @@ assert not opened.stored
 
 @pytest.mark.parametrize("back", [True, False])
 def test_at_exit_the_rest_is_stored_or_named(file, back):
-    ending = "aside.rename(file)" if back else "gradsift.store.writer._EXIT_WAIT_S = 0.2"
+    ending = "aside.rename(file)" if back else "gradsift.store.writer.run_writer._EXIT_WAIT_S = 0.2"
     command = [sys.executable, "-c", AT_EXIT + ending, file]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=LONG_S)
     assert done.returncode == 0, done.stderr

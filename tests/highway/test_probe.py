@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gradsift
 from gradsift import advisor
-from gradsift.profiler import hazards
+from gradsift.profiler.probes import safety
 from gradsift.store import locate, read_run
 from tests import zoo
 
@@ -138,7 +138,7 @@ def test_a_flop_counter_counts_no_extra_pass():
 
 
 def test_it_stands_aside_when_memory_is_short(monkeypatch):
-    monkeypatch.setattr(hazards, "_free_bytes", lambda device: 1000)
+    monkeypatch.setattr(safety, "_free_bytes", lambda device: 1000)
     assert assert_unchanged("pre_ln").empty
     assert "memory is short" in sentence()
 
@@ -152,11 +152,11 @@ def test_a_containers_limit_counts_as_the_memory_there_is(tmp_path):
         "sys/fs/cgroup/job/memory.current": "8000\n",
         "sys/fs/cgroup/job/memory.stat": "anon 7500\ninactive_file 500\n",
     }
-    assert hazards._free_on_host(tmp_path) is None
+    assert safety._free_on_host(tmp_path) is None
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert hazards._free_on_host(tmp_path) == 1500
+    assert safety._free_on_host(tmp_path) == 1500
 
 
 def test_running_out_of_memory_halfway_costs_only_the_probe(monkeypatch):

@@ -8,7 +8,7 @@ from torch import nn
 
 import gradsift
 from gradsift import advisor
-from gradsift.policy.brakes import Brakes
+from gradsift.policy.guards import Brakes
 from gradsift.store import locate, read_run
 from tests import zoo
 from tests.zoo import ZOO, Animal

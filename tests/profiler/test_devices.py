@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gradsift
-from gradsift.attach.clock import Clock
+from gradsift.attach.device.clock import Clock
 from tests import zoo
 from tests.profiler import test_loops
 from tests.reference import Reference, assert_matches, everything

@@ -10,8 +10,11 @@ import torch
 from torch import nn
 
 import gradsift
-from gradsift.attach import calls, clock, tensors
-from gradsift.profiler import effects, kernels, statistics
+from gradsift.attach.device import clock, tensors
+from gradsift.attach.graph import calls
+from gradsift.profiler.kernels import kernel_step
+from gradsift.profiler.statistics import collector
+from gradsift.profiler.timing import branch_effects
 from gradsift.store import list_runs, locate
 from tests import zoo
 from tests.reference import everything
@@ -129,13 +132,13 @@ def boom(*args, **kwargs):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (statistics.Statistics, "before_update"),
-        (statistics.Statistics, "after_update"),
+        (collector.Statistics, "before_update"),
+        (collector.Statistics, "after_update"),
         (calls.ModuleCalls, "_leave"),
-        (effects.BranchEffects, "found"),
-        (effects.BranchEffects, "watch"),
-        (kernels, "operators"),
-        (statistics.Statistics, "_store"),
+        (branch_effects.BranchEffects, "found"),
+        (branch_effects.BranchEffects, "watch"),
+        (kernel_step, "operators"),
+        (collector.Statistics, "_store"),
         (tensors.Sampler, "take"),
         (clock.Timeline, "switch"),
     ],
@@ -155,7 +158,7 @@ def test_a_bug_of_ours_is_one_warning_and_training_goes_on(owner, name, monkeypa
 
 
 def test_warnings_as_errors_do_not_end_training(monkeypatch, capsys):
-    monkeypatch.setattr(statistics.Statistics, "before_update", boom)
+    monkeypatch.setattr(collector.Statistics, "before_update", boom)
     animal, model, optimizer = zoo.start("mlp")
     with warnings.catch_warnings(), gradsift.profile(model, optimizer):
         warnings.simplefilter("error")

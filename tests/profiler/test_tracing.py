@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradsift
-from gradsift.advisor.kernels import summarize_kernels
-from gradsift.profiler import products
+from gradsift.advisor.analysis.kernels import summarize_kernels
+from gradsift.profiler.timing import products
 from gradsift.store import locate, read_run
 from tests import zoo
 

@@ -250,7 +250,7 @@ def cut_tensors(db):
     """Each rank's reading of tensors that are cut unevenly, along any dimension."""
     from torch.distributed.tensor import Shard, distribute_tensor
 
-    from gradsift.attach import shards
+    from gradsift.attach.compat import shards
 
     mesh, found = dist.init_device_mesh("cpu", (2,)), []
     for shape, dim in [((5, 3), 0), ((1, 4), 0), ((3, 5, 2), 1), ((2, 3), 1)]:

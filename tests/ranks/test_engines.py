@@ -11,9 +11,9 @@ import torch
 
 import gradsift
 from gradsift import advisor
-from gradsift.dashboard import router
-from gradsift.dashboard.library import Library
-from gradsift.dashboard.links import Links
+from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.server import router
+from gradsift.dashboard.ui.links import Links
 from gradsift.store import list_runs, read_run
 from tests.ranks import scenes
 from tests.ranks.launch import ROOT, torchrun

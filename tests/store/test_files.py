@@ -117,8 +117,8 @@ def test_a_copy_of_the_main_file_alone_is_whole_after_close(file, tmp_path):
 
 
 def test_closing_outwaits_a_reader_to_make_the_main_file_whole(file, tmp_path, monkeypatch):
-    monkeypatch.setattr("gradsift.store.sqlite._READERS_WAIT_S", LONG_S)
-    monkeypatch.setattr("gradsift.store.courier._PATIENCE_S", 0.6)
+    monkeypatch.setattr("gradsift.store.backends.sqlite._READERS_WAIT_S", LONG_S)
+    monkeypatch.setattr("gradsift.store.writer.thread._PATIENCE_S", 0.6)
     opened = writer(file)
     with other_program(file, "SELECT * FROM runs"):
         with other_program(file, "BEGIN; SELECT * FROM runs"):
@@ -130,7 +130,7 @@ def test_closing_outwaits_a_reader_to_make_the_main_file_whole(file, tmp_path, m
 
 
 def test_a_file_that_is_replaced_keeps_its_own_runs(file, tmp_path, monkeypatch):
-    monkeypatch.setattr("gradsift.store.courier._COMMIT_EVERY_S", LONG_S)
+    monkeypatch.setattr("gradsift.store.writer.thread._COMMIT_EVERY_S", LONG_S)
     stored(tmp_path / "other.db", "theirs", steps=2)
     opened = writer(file, "ours")
     put(opened, range(4))
@@ -156,7 +156,7 @@ def test_a_network_file_system_gets_no_write_ahead_log(tmp_path, monkeypatch, ki
         f"a / nfs rw 0 0\nb {tmp_path} ext4 rw 0 0\nc {tmp_path}/shared\\040disk {kind} rw 0 0\n"
     )
     Path("mounts").write_text(mounts)
-    monkeypatch.setattr("gradsift.store.mounts._TABLE", Path("mounts"))
+    monkeypatch.setattr("gradsift.store.backends.mounts._TABLE", Path("mounts"))
     stored(file)
     assert sql(file, "PRAGMA journal_mode") == [(journal,)]
     assert [run.steps for run in list_runs(file)] == [3, 3]

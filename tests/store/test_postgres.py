@@ -10,11 +10,11 @@ import pytest
 from fastapi.testclient import TestClient
 
 import gradsift
-from gradsift.dashboard import router
-from gradsift.dashboard.changes import plain
-from gradsift.dashboard.library import Library
-from gradsift.dashboard.links import Links
-from gradsift.dashboard.server import create_app
+from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.server import router
+from gradsift.dashboard.server.asgi import create_app
+from gradsift.dashboard.server.patches import plain
+from gradsift.dashboard.ui.links import Links
 from gradsift.store import list_runs, locate
 from tests import zoo
 from tests.faults.outages import quick_writers, train_through

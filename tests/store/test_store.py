@@ -65,7 +65,7 @@ def test_a_run_with_no_heartbeat_is_lost(db):
 
 
 def test_writers_can_start_on_a_new_database_at_once(db, monkeypatch):
-    monkeypatch.setattr("gradsift.store.courier._PATIENCE_S", LONG_S)
+    monkeypatch.setattr("gradsift.store.writer.thread._PATIENCE_S", LONG_S)
     together = threading.Barrier(6)
 
     def start(_):
@@ -78,7 +78,7 @@ def test_writers_can_start_on_a_new_database_at_once(db, monkeypatch):
 
 
 def test_a_live_run_that_is_topped_up_equals_one_read_whole(db, monkeypatch):
-    monkeypatch.setattr("gradsift.store.courier._COMMIT_EVERY_S", 1000)
+    monkeypatch.setattr("gradsift.store.writer.thread._COMMIT_EVERY_S", 1000)
     animal, model, optimizer = zoo.start("resnet")
     path, known = db, None
     with gradsift.profile(model, optimizer, db=db) as run:

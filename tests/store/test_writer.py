@@ -10,15 +10,16 @@ import sqlalchemy as sa
 
 from gradsift import GradsiftError, GradsiftWarning
 from gradsift.records import Metric
-from gradsift.store import backlog, commits, courier, list_runs, read_run
+from gradsift.store import list_runs, read_run
+from gradsift.store.writer import buffer, commits, thread
 from tests.faults.outages import quick_writers
 from tests.store.runs import LONG_S, finish, put, record, sql, steps_of, stored, until, writer
 
 
 @pytest.fixture
 def only_when_asked(monkeypatch):
-    monkeypatch.setattr(courier, "_COMMIT_EVERY_S", 10 * LONG_S)
-    monkeypatch.setattr(courier, "_PATIENCE_S", LONG_S)
+    monkeypatch.setattr(thread, "_COMMIT_EVERY_S", 10 * LONG_S)
+    monkeypatch.setattr(thread, "_PATIENCE_S", LONG_S)
 
 
 def test_steps_are_stored_unasked(db):
@@ -108,7 +109,7 @@ def test_a_commit_whose_answer_is_lost_is_not_stored_twice(db, monkeypatch, lost
 
     monkeypatch.setattr(dialect, "do_commit", unanswered)
     with quick_writers() as caught:
-        courier._COMMIT_EVERY_S = 10 * LONG_S
+        thread._COMMIT_EVERY_S = 10 * LONG_S
         if lost == "the first":
             armed += [True, False]  # Looking the database over commits too.
         opened = writer(db)
@@ -153,7 +154,7 @@ def test_a_record_that_cannot_be_stored_costs_only_itself(db, only_when_asked):
 
 
 def test_many_gaps_make_one_short_note():
-    gaps = backlog.Gaps()
+    gaps = buffer.Gaps()
     for step in range(1000):
         if step % 3:
             gaps.add(record(step), "of this")

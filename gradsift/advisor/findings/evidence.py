@@ -8,7 +8,7 @@ from typing import final
 
 import numpy as np
 
-from gradsift.advisor.layers import by_layer, telling_steps, typical
+from gradsift.advisor.analysis.layers import by_layer, telling_steps, typical
 from gradsift.records import Finding, Flags, Floats, Parameter, RunData, Series, Severity
 
 #: A zero-initialised branch or a warm-up takes a few steps to get going.

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from gradsift.advisor.costs import priceable, saved_ms
+from gradsift.advisor.analysis.layers import module_times
+from gradsift.advisor.analysis.ranks import communication_share, slowest_rank
+from gradsift.advisor.cost.harm import Harm
+from gradsift.advisor.cost.pricing import priceable, saved_ms
+from gradsift.advisor.cost.reliability import ALLOCATOR, heavy_faults
 from gradsift.advisor.findings.evidence import FEWEST_STEPS, Evidence
-from gradsift.advisor.harm import Harm
-from gradsift.advisor.layers import module_times
-from gradsift.advisor.ranks import communication_share, slowest_rank
-from gradsift.advisor.reliability import ALLOCATOR, heavy_faults
 from gradsift.policy import Skipped
 from gradsift.records import Finding
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from gradsift.advisor.analysis.layers import rate_still_rising
 from gradsift.advisor.findings.evidence import Evidence
-from gradsift.advisor.layers import rate_still_rising
 from gradsift.records import Finding, Flags, Series, some_of
 
 _STILL = 1e-4

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradsift.advisor.kernels import Bound
-from gradsift.advisor.layers import ModuleTime
+from gradsift.advisor.analysis.kernels import Bound
+from gradsift.advisor.analysis.layers import ModuleTime
 from gradsift.advisor.summary import StepTime
 from gradsift.dashboard.figures import base
 from gradsift.dashboard.figures.base import Figure, numbers

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradsift.advisor.preview import SkipMap
+from gradsift.advisor.cost.preview import SkipMap
 from gradsift.dashboard.figures import base, thinning
 from gradsift.dashboard.figures.base import Figure, numbers
 from gradsift.dashboard.figures.statistics import Statistic

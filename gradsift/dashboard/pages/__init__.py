@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gradsift.dashboard.canvas import Canvas
-from gradsift.dashboard.library import View
 from gradsift.dashboard.pages import highway, layer, overview, policy, redundancy, timing
+from gradsift.dashboard.run_cache import View
+from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.records import RunKind
 
 

@@ -9,14 +9,14 @@ from dash import html
 
 from gradsift import api
 from gradsift.advisor import Comparison
-from gradsift.advisor.outcomes import Outcome, applied_policy, curves
-from gradsift.advisor.preview import skipped
-from gradsift.dashboard import widgets
-from gradsift.dashboard.canvas import Canvas
+from gradsift.advisor.comparison.outcomes import Outcome, applied_policy, curves
+from gradsift.advisor.cost.preview import skipped
 from gradsift.dashboard.figures import base, costs, lines, maps
-from gradsift.dashboard.library import Library
 from gradsift.dashboard.pages.overview import lead
-from gradsift.dashboard.widgets import card, hint, shown
+from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.ui import widgets
+from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.widgets import card, hint, shown
 from gradsift.errors import GradsiftError
 from gradsift.records import Mode, RunInfo
 from gradsift.store import pick

@@ -6,14 +6,14 @@ from typing import Any
 
 from dash import html
 
-from gradsift.advisor.highway import MIN_COSINE, HighwayAdvice, advise
-from gradsift.advisor.highway_costs import Speeds
-from gradsift.dashboard import widgets
-from gradsift.dashboard.canvas import Canvas
+from gradsift.advisor.cost.highway_speed import Speeds
+from gradsift.advisor.recommendation.highway import MIN_COSINE, HighwayAdvice, advise
 from gradsift.dashboard.figures import highway
-from gradsift.dashboard.library import View
 from gradsift.dashboard.pages.overview import lead
-from gradsift.dashboard.widgets import card, hint, shown
+from gradsift.dashboard.run_cache import View
+from gradsift.dashboard.ui import widgets
+from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.widgets import card, hint, shown
 from gradsift.records import SCOPES, Probe
 
 _WHAT = (

@@ -7,18 +7,18 @@ from typing import Any
 
 from dash import html
 
-from gradsift.advisor.costs import ANY_LENGTH
-from gradsift.advisor.kernels import latest
-from gradsift.dashboard import widgets
-from gradsift.dashboard.canvas import Canvas
+from gradsift.advisor.analysis.kernels import latest
+from gradsift.advisor.cost.pricing import ANY_LENGTH
 from gradsift.dashboard.figures import base, lines, maps
 from gradsift.dashboard.figures.statistics import STATISTICS, Statistic
-from gradsift.dashboard.library import View
 from gradsift.dashboard.pages.timing import KERNEL_COLUMNS, kernel_rows
-from gradsift.dashboard.widgets import card, hint, shown
+from gradsift.dashboard.run_cache import View
+from gradsift.dashboard.ui import widgets
+from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.widgets import card, hint, shown
 from gradsift.errors import UnknownRunError
-from gradsift.policy.fit import Fit
 from gradsift.policy.names import nearest
+from gradsift.policy.resolved import Fit
 from gradsift.policy.wording import effect
 from gradsift.records import HEADS, Series, label
 

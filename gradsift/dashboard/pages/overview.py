@@ -9,11 +9,11 @@ import numpy as np
 from dash import html
 
 from gradsift.advisor import Report
-from gradsift.dashboard import widgets
-from gradsift.dashboard.canvas import Canvas
 from gradsift.dashboard.figures import base, costs, lines
-from gradsift.dashboard.library import View
-from gradsift.dashboard.widgets import card, hint, shown
+from gradsift.dashboard.run_cache import View
+from gradsift.dashboard.ui import widgets
+from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.widgets import card, hint, shown
 from gradsift.records import Finding, label
 
 #: For each kind of finding, the statistic whose heat map shows it. The others are about time.

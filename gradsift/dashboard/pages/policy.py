@@ -9,19 +9,19 @@ from typing import Any
 
 from dash import html
 
-from gradsift.advisor.candidates import GoalName
-from gradsift.advisor.costs import ANY_LENGTH
-from gradsift.advisor.preview import Preview, preview, skipped
-from gradsift.dashboard import widgets
-from gradsift.dashboard.canvas import Canvas
-from gradsift.dashboard.editor import Editor
+from gradsift.advisor.cost.preview import Preview, preview, skipped
+from gradsift.advisor.cost.pricing import ANY_LENGTH
+from gradsift.advisor.recommendation.candidates import GoalName
 from gradsift.dashboard.figures import base, maps
-from gradsift.dashboard.library import View
 from gradsift.dashboard.pages.overview import lead
-from gradsift.dashboard.widgets import card, hint
+from gradsift.dashboard.run_cache import View
+from gradsift.dashboard.ui import widgets
+from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.policy_editor import Editor
+from gradsift.dashboard.ui.widgets import card, hint
 from gradsift.errors import PolicyError
 from gradsift.policy import Policy
-from gradsift.policy.limits import MAX_SIZE, MAX_STEPS
+from gradsift.policy.file.limits import MAX_SIZE, MAX_STEPS
 from gradsift.policy.rules import is_exact
 from gradsift.policy.schema import Predicted, from_data, from_text, to_text
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from dash import html
 
-from gradsift.advisor.groups import GROUPINGS, groups
-from gradsift.advisor.layers import by_layer, telling_steps, typical
-from gradsift.dashboard import widgets
-from gradsift.dashboard.canvas import Canvas
+from gradsift.advisor.analysis.groups import GROUPINGS, groups
+from gradsift.advisor.analysis.layers import by_layer, telling_steps, typical
 from gradsift.dashboard.figures import costs, maps
 from gradsift.dashboard.figures.statistics import STATISTICS
-from gradsift.dashboard.library import View
-from gradsift.dashboard.widgets import card, column, hint
+from gradsift.dashboard.run_cache import View
+from gradsift.dashboard.ui import widgets
+from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.widgets import card, column, hint
 from gradsift.records import HEADS, label
 
 _COLUMNS = [

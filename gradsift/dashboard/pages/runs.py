@@ -7,10 +7,10 @@ from typing import Any
 
 from dash import html
 
-from gradsift.dashboard import widgets
-from gradsift.dashboard.canvas import Canvas
-from gradsift.dashboard.library import Library
-from gradsift.dashboard.widgets import column
+from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.ui import widgets
+from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.widgets import column
 
 # A verdict means reading a whole run. Those that do not fit in this time follow with the next poll.
 _JUDGING_S = 0.15

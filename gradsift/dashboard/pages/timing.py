@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from dash import html
 
-from gradsift.advisor import ranks
-from gradsift.advisor.kernels import Bound, bound_of, latest
-from gradsift.dashboard import widgets
-from gradsift.dashboard.canvas import Canvas
+from gradsift.advisor.analysis import ranks
+from gradsift.advisor.analysis.kernels import Bound, bound_of, latest
 from gradsift.dashboard.figures import base, costs, lines
-from gradsift.dashboard.library import View
-from gradsift.dashboard.widgets import card, column, hint
+from gradsift.dashboard.run_cache import View
+from gradsift.dashboard.ui import widgets
+from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.widgets import card, column, hint
 from gradsift.records import Kernel, ancestors, label
 
 _COSTLY = 0.1

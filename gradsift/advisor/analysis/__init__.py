@@ -1,0 +1,1 @@
+"""Summaries of a stored run: by layer, by kernel and by rank."""

@@ -1,0 +1,43 @@
+"""`magnitude` thresholds that mean something for this run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradsift.advisor.analysis.layers import by_layer, telling_steps
+from gradsift.records import RunData
+
+_SHARES = (0.1, 0.2, 0.3)
+_USUAL = 0.01
+
+
+@dataclass(frozen=True)
+class Threshold:
+    threshold: float
+    #: The share of layers' steps with a norm under it, and so skipped if no guard holds them.
+    skips: float
+
+
+def thresholds(data: RunData) -> tuple[Threshold, ...]:
+    """Those that skip about 10, 20 and 30%, and last the usual one. None without any norms."""
+    relative = by_layer(data, "relative_norm")
+    ratios = relative.values[telling_steps(data, relative)]
+    ratios = ratios[np.isfinite(ratios)]
+    if not len(ratios):
+        return ()
+    # A share that is all zeros is under any threshold, but a threshold must be above zero.
+    picked = [float(f"{value:.2g}") or _USUAL for value in np.quantile(ratios, _SHARES)]
+    return tuple(Threshold(value, float(np.mean(ratios < value))) for value in (*picked, _USUAL))
+
+
+def sentence(found: tuple[Threshold, ...]) -> str:
+    *own, usual = found
+    first, *others = dict.fromkeys(own)
+    listed = "".join(f", {one.threshold:g} skips {one.skips:.0%}" for one in others)
+    outcome = f"{usual.skips:.1%}" if usual.skips else "nothing"
+    return (
+        f"Before the guards, a magnitude threshold of {first.threshold:g} skips {first.skips:.0%} "
+        f"of layer updates{listed}; the usual {usual.threshold:g} would skip {outcome}."
+    )

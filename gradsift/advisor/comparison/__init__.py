@@ -1,0 +1,1 @@
+"""Compares a policy's runs with their baseline and their control."""

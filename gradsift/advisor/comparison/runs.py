@@ -1,0 +1,200 @@
+"""Sets a policy beside its baseline and its control: time, quality, and a verdict."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gradsift.advisor.comparison.outcomes import Outcome, applied_policy, outcome
+from gradsift.advisor.comparison.quality import Quality
+from gradsift.advisor.comparison.verdicts import Difference, Verdict, judged
+from gradsift.advisor.cost.pricing import predict, priceable
+from gradsift.errors import PolicyError
+from gradsift.policy import Policy
+from gradsift.records import Mode, RunData
+
+# A control whose time is further than this from the policy's is not a fair one.
+_SAME_TIME = 0.1
+# Identical runs differ by about this much.
+_NO_SAVING = 0.02
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`a` is the baseline and `b` the policy."""
+
+    a: Outcome
+    b: Outcome
+    control: Outcome | None
+    #: The share of A's time for a step that B saves, and its standard deviation over seeds.
+    measured_saving: float
+    saving_deviation: float | None
+    predicted_saving: float | None
+    metric: str | None
+    #: The logged name that time to a target goes by, and that target.
+    target_metric: str | None
+    target: float | None
+    against_baseline: Difference | None
+    against_control: Difference | None
+    #: None if these runs cannot tell.
+    verdict: Verdict | None
+    summary: str
+    policy: Policy | None
+    notes: tuple[str, ...]
+    #: From a trial of several policies: the others, best first.
+    others: tuple[Comparison, ...] = ()
+
+    def __str__(self) -> str:
+        """For people. Its form may change."""
+        arms = {"baseline": self.a, "policy": self.b, "control": self.control}
+        lines = [f"{role}: {self._arm(arm)}" for role, arm in arms.items() if arm is not None]
+        lines += [*self.conclusions(), *(f"note: {note}" for note in self.notes)]
+        lines += [
+            f"also tried: {other.b.name}, saving {other.measured_saving:.1%}. {other.summary}"
+            for other in self.others
+        ]
+        return "\n".join(lines)
+
+    def conclusions(self) -> list[str]:
+        spread = "" if self.saving_deviation is None else f" ± {100 * self.saving_deviation:.1f}"
+        predicted = self.predicted_saving
+        beside = "" if predicted is None else f", predicted {predicted:.1%}"
+        lines = [f"Time saved in a step: measured {self.measured_saving:.1%}{spread}{beside}."]
+        if self.against_baseline is not None:
+            lines.append(f"Against the baseline, {self.metric} differs by {self.against_baseline}.")
+        return [*lines, self.summary]
+
+    def _arm(self, arm: Outcome) -> str:
+        parts = [f"{arm.steps} steps in {arm.seconds:.1f} s"]
+        if arm.quality is not None:
+            parts.append(f"{self.metric} {arm.quality:.4g}")
+        if self.target is not None:
+            when = "never" if arm.seconds_to_target is None else f"at {arm.seconds_to_target:.1f} s"
+            parts.append(f"reached {self.target_metric} {self.target:.4g} {when}")
+        return ", ".join(parts)
+
+
+def control_steps(baselines: Sequence[RunData], runs: Sequence[RunData], steps: int) -> int:
+    """How many of the baseline's `steps` fit in the policy's time."""
+    return max(2, min(steps, round(steps * statistics.fmean(_paces(baselines, runs)))))
+
+
+def compare(
+    baselines: Sequence[RunData],
+    runs: Sequence[RunData],
+    controls: Sequence[RunData] = (),
+    *,
+    metric: str | None = None,
+    mode: Mode = "min",
+    target: float | None = None,
+    scores: Mapping[int, float] | None = None,
+) -> Comparison:
+    """Each list has a run for each seed. `scores`, by run, replace the metric's logged values."""
+    arms = [arm for arm in (baselines, runs, controls) if arm]
+    quality = Quality(arms, metric, mode, target, scores)
+    a, b, *rest = (quality.added(outcome(*arm), arm) for arm in arms)
+    savings = [1 - pace for pace in _paces(baselines, runs)]
+    saving = statistics.fmean(savings)
+    against_baseline = quality.between(runs, baselines)
+    against_control = quality.between(runs, controls)
+    verdict: Verdict | None = None
+    if quality.metric is None or against_baseline is None:
+        summary = (
+            "Quality is unverified. Call run.log(loss=loss) in both runs, or name another logged "
+            "value with --metric."
+        )
+    elif against_control is not None:
+        verdict, summary = judged(against_control, quality.metric)
+    elif applied_policy(runs[0]) is None or a.steps != b.steps:
+        summary = "There is no verdict: that needs a baseline, then a policy for as many steps."
+    elif saving <= _NO_SAVING:  # The baseline is its own control.
+        verdict, summary = judged(against_baseline, quality.metric)
+    elif against_baseline.side >= 0:
+        verdict, summary = "pays", "The policy pays: it is faster, and no worse than the baseline."
+    elif quality.overtaken(baselines[0], b):
+        verdict = "loses"
+        summary = "The policy loses to a shorter run: the baseline was ahead of it at equal time."
+    else:
+        fewer = control_steps(baselines, runs, a.steps)
+        summary = (
+            f"Whether that beats a shorter run is unverified. Train plainly for {fewer} steps, "
+            "with the learning-rate schedule rescaled, and name that run with --control."
+        )
+    control = rest[0] if rest else None
+    return Comparison(
+        a=a,
+        b=b,
+        control=control,
+        measured_saving=saving,
+        saving_deviation=statistics.stdev(savings) if len(savings) > 1 else None,
+        predicted_saving=_predicted(baselines[0], runs[0]),
+        metric=quality.metric,
+        target_metric=quality.followed,
+        target=quality.target,
+        against_baseline=against_baseline,
+        against_control=against_control,
+        verdict=verdict,
+        summary=summary,
+        policy=applied_policy(runs[0]),
+        notes=(
+            *_notes(baselines[0], runs[0]),
+            *_control_notes(b, control, controls),
+            *quality.notes,
+        ),
+    )
+
+
+def _paces(baselines: Sequence[RunData], runs: Sequence[RunData]) -> list[float]:
+    return [outcome(b).step_ms / outcome(a).step_ms for a, b in zip(baselines, runs, strict=True)]
+
+
+def _predicted(a: RunData, b: RunData) -> float | None:
+    policy = applied_policy(b)
+    if policy is None or applied_policy(a) is not None:
+        return None
+    if policy.predicted is not None:
+        return policy.predicted.time_saved
+    try:  # A policy written by hand is priced on A's profile.
+        return predict(policy, a, b.info.planned_steps or b.info.steps) if priceable(a) else None
+    except PolicyError:
+        return None
+
+
+def _control_notes(b: Outcome, control: Outcome | None, runs: Sequence[RunData]) -> list[str]:
+    notes = []
+    if control is not None and abs(control.seconds / b.seconds - 1) > _SAME_TIME:
+        notes.append(
+            f"The control took {control.seconds:.1f} s and the policy {b.seconds:.1f} s, so they "
+            "were not given the same time, or the machine's speed drifted."
+        )
+    if any(applied_policy(data) is not None for data in runs):
+        notes.append("The control skipped work too. It should be a plain run.")
+    return notes
+
+
+def _notes(a: RunData, b: RunData) -> list[str]:
+    notes = []
+    if [(p.name, p.size) for p in a.model.parameters] != [
+        (p.name, p.size) for p in b.model.parameters
+    ]:
+        notes.append("The runs trained different models.")
+    if a.info.device != b.info.device:
+        notes.append(f"The runs used different devices: {a.info.device} and {b.info.device}.")
+    if a.info.steps != b.info.steps:
+        notes.append("The runs differ in length, so their metrics are from different steps.")
+    if applied_policy(a) is not None and applied_policy(b) is None:
+        notes.append("To see a policy's saving, name the baseline first.")
+    for data in (a, b):
+        info = data.info
+        if info.kind == "profile":
+            notes.append(f"Run {info.id} is a profile; the profiler's own time is left out.")
+        elif applied_policy(data) is not None and info.steps < (info.planned_steps or 0):
+            notes.append(
+                f"Run {info.id} has {info.steps} of its {info.planned_steps} steps, "
+                "and the prediction is for all of them."
+            )
+    for guard in ("backoff", "min_density"):
+        if any(guard in (step.held_by or "").split(",") for step in b.steps):
+            notes.append(f"In run {b.info.id}, the {guard} guard stopped the skipping.")
+    return notes

@@ -1,0 +1,95 @@
+"""How much learning a way of skipping is likely to cost.
+
+The unit is a run's worth of learning, so that harm compares with that of training for fewer steps.
+It is an estimate to rank policies by, and certifies none: only a trial does. `docs/advisor.md` has
+the reasoning, and what the constants were fitted to.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradsift.advisor.analysis.layers import rate_still_rising, telling_steps
+from gradsift.advisor.cost.pricing import flags
+from gradsift.advisor.cost.replay import Course
+from gradsift.records import Floats, Graph, RunData
+
+# What a share of the progress costs when it is lost. Others cannot make up for a fresh layer.
+_LOST = 2.1
+# For settled layers they can, until few are left: their share counts to this power.
+_SETTLED_POWER = 4
+# Trained weights that a step moves by more than this are being learnt anew.
+_SETTLED_RATIO = 3e-3
+# From this effect up, a branch's own learning counts in full.
+_FULL_EFFECT = 0.5
+
+
+def of_training_less(saving: float) -> float:
+    """The control's harm. Each halving of a run costs about the same."""
+    return -math.log(max(1.0 - saving, 1e-9))
+
+
+def weight_at(times: Floats) -> Floats:
+    """What learning is worth at points in the run, from 0 to 1. The mean is 1."""
+    return 2.0 * (1.0 - times)
+
+
+class Harm:
+    def __init__(self, data: RunData, graph: Graph) -> None:
+        model = data.model
+        earned = _later_means(data, "loss_decrease").clip(min=0)
+        #: Each parameter's share of the first-order loss decrease.
+        self.progress: Floats = earned / earned.sum() if earned.any() else earned
+        self._ratios = _later_means(data, "update_ratio")
+        self._rising = rate_still_rising(data)
+        judged = [p.size * (p.trained is not None and p.trainable) for p in model.parameters]
+        self._judged = np.array(judged, float)
+        self._trained = self._judged * [bool(p.trained) for p in model.parameters]
+
+        branches = model.branches or ()
+        effects = np.array([graph.effects.get(branch.name, 1.0) for branch in branches])
+        places = np.zeros(len(model.parameters))
+        for place, columns in enumerate(model.columns_by_layer().values()):
+            places[columns] = place
+        own = flags([branch.parameters for branch in branches], len(places)).T
+        firsts = np.where(own, places, np.inf).min(axis=1, initial=np.inf)
+        self._own = own * self.progress * _LOST * np.minimum(1, effects / _FULL_EFFECT)[:, None]
+        self._before = (places < firsts[:, None]) * self.progress * effects[:, None] ** 2
+
+    def settled(self, sets: Sequence[frozenset[int]]) -> list[bool]:
+        """Whether each set of parameters was trained before, and now moves little."""
+        members = flags(sets, len(self.progress))
+        judged = self._judged @ members
+        # Weighted by progress: a large table that hardly moves says little about the rest.
+        slow = (self._ratios * self.progress) @ members < _SETTLED_RATIO * (self.progress @ members)
+        return ((2 * self._trained @ members > judged) & slow & (not self._rising)).tolist()
+
+    def of_freezing(self, sets: Sequence[frozenset[int]]) -> Floats:
+        """While each set of parameters is frozen."""
+        lost = self.progress @ flags(sets, len(self.progress))
+        return _LOST * np.where(self.settled(sets), lost**_SETTLED_POWER, lost)
+
+    def of_dropping(self, frozen: Sequence[frozenset[int]]) -> tuple[Floats, Floats]:
+        """For each branch, beside each frozen set: the two harms of dropping it.
+
+        The first is to its own learning, and is multiplied by `of_training_less(rate)`. The second
+        is the error that it hands to earlier layers, and is multiplied by the rate.
+        """
+        training = ~flags(frozen, len(self.progress))
+        return self._own @ training, self._before @ training
+
+    def of_resting(self, course: Course) -> float:
+        """Over a whole run that drops no branch."""
+        harms = self.of_freezing([plan.frozen for plan in course.plans])
+        return float(course.shares @ (weight_at(course.times) * harms))
+
+
+def _later_means(data: RunData, statistic: str) -> Floats:
+    series = data.series[statistic]
+    # Most of the profile: one batch's share for each layer is noisy.
+    values = series.values[telling_steps(data, series, later=0.9)]
+    finite = np.isfinite(values)
+    return np.where(finite, values, 0.0).sum(axis=0) / np.maximum(finite.sum(axis=0), 1)

@@ -1,0 +1,96 @@
+"""What a policy would skip and save on a profiled model, and what a run really skipped."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradsift.advisor.cost.pricing import dropped_flags, flags, priceable, saving
+from gradsift.advisor.cost.reliability import cautions
+from gradsift.advisor.cost.replay import Course, replay
+from gradsift.policy import Highway, Policy
+from gradsift.records import Floats, Model, RunData, ancestors
+
+_STRETCHES = 100
+
+
+@dataclass(frozen=True)
+class SkipMap:
+    #: Those that are ever skipped, in execution order.
+    layers: list[str]
+    #: The steps at which the stretches begin, and then the last one's end.
+    edges: list[int]
+    #: For each layer and stretch, the share of steps.
+    shares: Floats
+
+
+@dataclass(frozen=True)
+class Preview:
+    #: None if the run cannot price a policy.
+    saving: float | None
+    warnings: list[str]
+    skips: SkipMap
+
+    @property
+    def change(self) -> str:
+        """What it would do to a run's time, as in "save 12.0% of"."""
+        saved = self.saving or 0.0
+        return f"save {saved:.1%} of" if saved >= 0 else f"add {-saved:.1%} to"
+
+
+def preview(policy: Policy, data: RunData, total_steps: int) -> Preview:
+    """Raises `PolicyError` if the policy does not fit the run's model."""
+    course = replay(policy, data, total_steps)
+    warnings = course.fit.cautions() + [
+        f"The {guard} guard would hold a rule back in {share:.0%} of steps."
+        for guard in ("min_gap", "max_skipped")
+        if (share := course.held_by(guard))
+    ]
+    saved = saving(course, data) if priceable(data) else None
+    doubts = cautions(data) if saved is not None and policy.rules else []
+    return Preview(saved, warnings + doubts, _planned(course, data.model))
+
+
+def _planned(course: Course, model: Model) -> SkipMap:
+    places = {name: place for place, name in enumerate(model.modules)}
+    owners = [places[p.layer] if p.trainable else None for p in model.parameters]
+    frozen = {
+        numbers: {place for number in numbers if (place := owners[number]) is not None}
+        for numbers in {plan.frozen for plan in course.plans}
+    }
+    touched = flags([frozen[plan.frozen] for plan in course.plans], len(places))
+    touched[[places[b.name] for b in model.branches or ()]] |= dropped_flags(course.plans, model)
+    for fitted in course.fit.of_kind(Highway):
+        acting = [fitted in plan.highways for plan in course.plans]
+        touched[[places[name] for name in fitted.recurrent or fitted.branches]] |= acting
+    weights = np.zeros((len(course.plans), len(course.edges) - 1))
+    weights[np.arange(len(weights)), course.parts] = course.shares
+    return _ordered(model, course.edges, touched @ (weights / weights.sum(axis=0)))
+
+
+def skipped(data: RunData) -> SkipMap:
+    if not data.skips:
+        return SkipMap([], [], np.empty((0, 0)))
+    first, count = data.steps[0].step, data.steps[-1].step + 1 - data.steps[0].step
+    width = -(
+        -max(count, data.info.planned_steps or 0 if data.info.status == "running" else 0)
+        // _STRETCHES
+    )
+    by_step = np.zeros((count, len(data.model.modules)), dtype=bool)
+    for skip in data.skips:
+        by_step[skip.step - first] |= skip.modules
+    edges = np.array([*range(0, count, width), count])
+    shares = np.add.reduceat(by_step, edges[:-1], dtype=float).T / np.diff(edges)
+    return _ordered(data.model, (first + edges).tolist(), shares)
+
+
+def _ordered(model: Model, edges: list[int], shares: Floats) -> SkipMap:
+    """`shares` has a row for each module. One with no parameters follows its last layer."""
+    order = {above: place for place, layer in enumerate(model.layers) for above in ancestors(layer)}
+    order |= {layer: place for place, layer in enumerate(model.layers)}
+    rows = sorted(
+        np.flatnonzero(shares.any(axis=1)).tolist(),
+        key=lambda row: order.get(model.modules[row], -1),
+    )
+    return SkipMap([model.modules[row] for row in rows], edges, shares[rows])

@@ -1,0 +1,135 @@
+"""Prices a policy on the measured backward graph.
+
+An operation runs if the loss still reaches it and it still leads to something that trains. So
+where a layer sits matters more than its size: one trainable embedding keeps a whole pass alive.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from gradsift.advisor.cost.highway_speed import Speeds
+from gradsift.advisor.cost.replay import Course, replay
+from gradsift.policy import Policy, Skipped
+from gradsift.records import Flags, Floats, Graph, Model, RunData
+
+#: Stands in for an unknown length, which hardly matters to a policy that counts in shares.
+ANY_LENGTH = 10_000
+# A copy reads and writes, where a norm only reads.
+_COPY_OVER_READ = 2.0
+
+
+def priceable(data: RunData) -> Graph | None:
+    """The run's graph, if it shows the whole backward pass."""
+    return None if data.graph is None or data.graph.reentrant else data.graph
+
+
+def predict(policy: Policy, data: RunData, total_steps: int) -> float:
+    """The share of a whole run's time that the policy saves. Its own cost can make it negative."""
+    return saving(replay(policy, data, total_steps), data)
+
+
+def saving(course: Course, data: RunData) -> float:
+    graph = data.graph
+    assert graph is not None
+    saved = float(course.shares @ saved_ms(course.plans, data.model, graph))
+    if any(plan.highways for plan in course.plans):
+        speeds = Speeds(data)
+        saved += graph.step_ms * float(course.shares @ [speeds.saving(p) for p in course.plans])
+    all_read = sum(p.size for p in data.model.parameters if p.trainable and not p.unused)
+    passed_over = course.elements_read + _COPY_OVER_READ * course.elements_copied
+    own = graph.reading_ms * float(passed_over) / max(all_read, 1)
+    if any(plan.frozen or plan.dropped or plan.highways for plan in course.plans):
+        own += _bookkeeping_ms(data, graph)
+    return min(1.0, (saved - own) / graph.step_ms)
+
+
+def _bookkeeping_ms(data: RunData, graph: Graph) -> float:
+    """What an applied run spends on any step: about what a profile's lightest steps did."""
+    spent = [step.overhead_ms for step in data.steps if not step.traced]
+    # A device works on while the host does this.
+    if not spent or data.info.detail != "standard" or data.info.device != "cpu":
+        return 0.0
+    return max(0.0, float(np.median(spent)) - graph.reading_ms)
+
+
+def flags(sets: Sequence[Collection[int]], width: int) -> Flags:
+    """A column for each set, with a row for each possible member. Many are often one object."""
+    distinct = {id(members): members for members in sets}
+    found = np.zeros((width, len(distinct)), dtype=bool)
+    for column, members in enumerate(distinct.values()):
+        found[list(members), column] = True
+    columns = {key: column for column, key in enumerate(distinct)}
+    return found.take([columns[id(members)] for members in sets], axis=1)
+
+
+def dropped_flags(plans: Sequence[Skipped], model: Model) -> Flags:
+    """A row for each of the model's branches, and a column for each plan."""
+    rows = {branch.name: row for row, branch in enumerate(model.branches or ())}
+    return flags([[rows[name] for name in plan.dropped] for plan in plans], len(rows))
+
+
+def _bits(rows: Flags) -> list[int]:
+    packed = np.packbits(rows, axis=1, bitorder="little")
+    return [int.from_bytes(row.tobytes(), "little") for row in packed]
+
+
+def saved_ms(plans: Sequence[Skipped], model: Model, graph: Graph) -> Floats:
+    """The time that each of these steps saves.
+
+    The integers below have a bit for each plan, which is far quicker than an array for each node.
+    """
+    always, width = (1 << len(plans)) - 1, len(model.parameters)
+    trains = _bits(~flags([plan.frozen for plan in plans], width))
+    names = (branch.name for branch in model.branches or ())
+    kept = dict(zip(names, _bits(~dropped_flags(plans, model)), strict=True))
+
+    nodes = graph.nodes
+    needed = [0] * len(nodes)
+    for index, node in reversed(list(enumerate(nodes))):
+        if node.parameter is not None:
+            needed[index] = trains[node.parameter]
+        elif not node.inputs:
+            needed[index] = always  # An input that asks for a gradient of its own.
+        for below in node.inputs:
+            needed[index] |= needed[below]
+        if node.branch is not None:
+            needed[index] &= kept.get(node.branch, always)
+
+    # By the plans that still spend it, the time that the others save.
+    spent: dict[int, float] = defaultdict(float)
+    reached: dict[int, int] = {}
+    updated: dict[int, int] = defaultdict(int)
+    for index, node in enumerate(nodes):
+        runs = reached.pop(index, always) & needed[index]
+        for below in node.inputs:
+            reached[below] = reached.get(below, 0) | runs
+        if node.parameter is not None and model.parameters[node.parameter].trainable:
+            updated[node.parameter] |= runs
+        for share, below in zip(node.shares, node.inputs, strict=False):
+            spent[runs & needed[below]] += node.ms * share
+        spent[runs] += node.ms * (1 - sum(node.shares))
+        if node.branch is None:  # A dropped branch is still recorded; a frozen prefix is not.
+            spent[needed[index]] += node.ms * graph.forward_relief
+
+    stale = _bits(flags([plan.stale for plan in plans], width))
+    elements = sum(model.parameters[number].size for number in updated)
+    after: dict[int, float] = defaultdict(float)
+    for number, moved in updated.items() if elements else ():
+        share = model.parameters[number].size / elements
+        after[moved] += share * graph.clipping_ms
+        after[moved | stale[number]] += share * graph.optimizer_ms
+    saved = _unspent(spent, len(plans))
+    if graph.hidden_ms:  # A shorter backward pass leaves more of the all-reduce to wait for.
+        saved = saved.clip(max=max(0.0, sum(node.ms for node in nodes) - graph.hidden_ms))
+    return saved + _unspent(after, len(plans))
+
+
+def _unspent(spent: dict[int, float], plans: int) -> Floats:
+    size, always = (plans + 7) // 8, (1 << plans) - 1
+    packed = b"".join((always ^ bits).to_bytes(size, "little") for bits in spent)
+    rows = np.frombuffer(packed, np.uint8).reshape(len(spent), size)
+    return np.array([*spent.values()]) @ np.unpackbits(rows, 1, plans, "little")

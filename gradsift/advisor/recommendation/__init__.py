@@ -1,0 +1,1 @@
+"""Chooses the policy to recommend for a profile."""

@@ -1,0 +1,145 @@
+"""Searches the scheduled rules: how deep a prefix to freeze when, and which branches to drop.
+
+It maximises `price` × saving − harm, so it takes every step of skipping whose harm for the time
+saved is under that price, and no other.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gradsift.advisor.cost.harm import Harm, of_training_less, weight_at
+from gradsift.advisor.cost.pricing import flags, saved_ms
+from gradsift.policy import Guards, Skipped
+from gradsift.records import Floats, Graph, Integers, Model
+
+#: The warm-up for a prefix that was trained before. The head still needs a few steps.
+SHORT_WARMUP = 0.03
+_WARMUP, _RAMP = float(Guards().warmup), float(Guards().ramp)
+_STARTS = np.array([SHORT_WARMUP, *(tenth / 10 for tenth in range(1, 10))])
+_SPANS = np.diff([*_STARTS, 1.0])
+_MIDDLES = _STARTS + _SPANS / 2
+# Never 1: a branch that is always dropped would not learn.
+_RATES = (0.5, 0.75, 0.9)
+_DROP_STARTS = (_WARMUP, 0.3, 0.5)
+_ROUNDS = 3
+
+
+class Drop(NamedTuple):
+    rate: float
+    after: float
+
+
+class Stage(NamedTuple):
+    """A deeper prefix is frozen from here on."""
+
+    after: float
+    prefix: frozenset[int]
+    #: The share of a step that all of it saves.
+    saving: float
+
+
+@dataclass(frozen=True)
+class Found:
+    stages: list[Stage]
+    drops: dict[str, Drop]
+    #: Close to the exact price: it takes the branches' savings to add up.
+    saving: float
+    harm: float
+
+
+def prefixes(model: Model) -> list[frozenset[int]]:
+    """The sets of first layers that end inside no branch and leave something to train."""
+    training = {n for n, p in enumerate(model.parameters) if p.trainable and not p.unused}
+    branches = [training.intersection(branch.parameters) for branch in model.branches or ()]
+    holding: dict[int, list[int]] = defaultdict(list)
+    for branch, members in enumerate(branches):
+        for number in members:
+            holding[number].append(branch)
+    found = [frozenset[int]()]
+    taken: set[int] = set()
+    begun: set[int] = set()
+    for columns in model.columns_by_layer().values():
+        added = training.intersection(columns)
+        taken |= added
+        begun.update(*(holding[number] for number in added))
+        begun = {branch for branch in begun if not branches[branch] <= taken}
+        if not begun and len(found[-1]) < len(taken) < len(training):
+            found.append(frozenset(taken))
+    return found
+
+
+class Search:
+    """Arrays have a row for each stretch of the run, or each branch, and a column per prefix."""
+
+    def __init__(self, model: Model, graph: Graph, harm: Harm) -> None:
+        self._prefixes = prefixes(model)
+        self._branches = [branch.name for branch in model.branches or ()]
+        plans = [Skipped(frozen) for frozen in self._prefixes]
+        plans += [Skipped(dropped=frozenset([name])) for name in self._branches]
+        saved = saved_ms(plans, model, graph) / graph.step_ms
+        self._freeze_saving, alone = np.split(saved, [len(self._prefixes)])
+        self._freeze_harm = harm.of_freezing(self._prefixes)
+        width = len(model.parameters)
+        inside = flags([branch.parameters for branch in model.branches or ()], width).T
+        inside &= [parameter.trainable for parameter in model.parameters]
+        # A branch saves nothing more once the frozen prefix has passed it.
+        frozen = inside.astype(np.float32) @ flags(self._prefixes, width) > 0
+        passed = np.logical_or.accumulate(frozen[::-1])[::-1]
+        self._drop_saving = alone[:, None] * ~passed
+        self._own_harm, self._error_harm = harm.of_dropping(self._prefixes)
+        early = np.array(harm.settled(self._prefixes))
+        early[0] = True
+        self._allowed = (_STARTS >= _WARMUP)[:, None] | early
+
+    def best(self, price: float) -> Found:
+        """Settles one branch at a time, each choice beside the prefixes that then suit it best."""
+        options = [None, *itertools.starmap(Drop, itertools.product(_RATES, _DROP_STARTS))]
+        rates = np.array([_rates(option) for option in options])
+        fewer, weights = np.vectorize(of_training_less)(rates), weight_at(_MIDDLES)
+        # For each option and stretch: the worth of a branch's saving, and of its two harms.
+        prices = np.stack([price * rates, -weights * fewer, -weights * rates], axis=-1)
+        parts = np.stack([self._drop_saving, self._own_harm, self._error_harm], axis=1)
+        worth = price * self._freeze_saving - weights[:, None] * self._freeze_harm
+        picks = [0] * len(self._branches)
+        for _ in range(_ROUNDS):
+            before = list(picks)
+            for branch, current in enumerate(before):
+                tried = (prices - prices[current]) @ parts[branch] + worth
+                picks[branch] = int(self._judge(tried)[0].argmax())
+                worth = tried[picks[branch]]
+            if picks == before:
+                break
+        depths = self._judge(worth)[1]
+        chosen, at_depths = [options[pick] for pick in picks], parts[:, :, depths]
+        saving = self._freeze_saving[depths] + (rates[picks] * at_depths[:, 0]).sum(axis=0)
+        harms = fewer[picks] * at_depths[:, 1] + rates[picks] * at_depths[:, 2]
+        harm = self._freeze_harm[depths] + harms.sum(axis=0)
+        deeper = np.diff(depths, prepend=0) > 0
+        return Found(
+            stages=[
+                Stage(float(start), self._prefixes[depth], float(self._freeze_saving[depth]))
+                for start, depth in zip(_STARTS[deeper], depths[deeper], strict=True)
+            ],
+            drops={name: drop for name, drop in zip(self._branches, chosen, strict=True) if drop},
+            saving=float(_SPANS @ saving),
+            harm=float(_SPANS @ (weight_at(_MIDDLES) * harm)),
+        )
+
+    def _judge(self, worth: Floats) -> tuple[Floats, Integers]:
+        """The best prefix for each stretch, which never shrinks, and what they are worth."""
+        best = np.where(self._allowed, worth, -np.inf).argmax(axis=-1)
+        depths = np.maximum.accumulate(best, axis=-1)
+        return np.take_along_axis(worth, depths[..., None], axis=-1)[..., 0] @ _SPANS, depths
+
+
+def _rates(drop: Drop | None) -> Floats:
+    """In each stretch."""
+    if drop is None:
+        return np.zeros(len(_MIDDLES))
+    return drop.rate * np.clip((_MIDDLES - _WARMUP) / _RAMP, 0, 1) * (drop.after < _MIDDLES)

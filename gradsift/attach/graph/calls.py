@@ -1,0 +1,101 @@
+"""Records the model's module calls during one step."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from gradsift.attach.compat import internals
+from gradsift.attach.device.clock import Timeline
+from gradsift.attach.hooks.modules import ModuleListener
+from gradsift.attach.model.target import Target
+
+#: Timeline accounts are one of these and a module. A checkpoint recomputes during backward.
+FORWARD, RECOMPUTE = "forward", "recompute"
+
+
+@dataclass
+class Call:
+    module: int
+    #: Autograd's sequence number when the call began.
+    first: int
+    #: The timeline's account before the call.
+    interrupted: Hashable
+    #: For each output, its node's sequence number, then its base's if it is a view.
+    #: Numbers, because holding a node would keep its activations alive.
+    outputs: tuple[tuple[int, ...], ...] = ()
+
+
+class ModuleCalls:
+    def __init__(self, target: Target, timeline: Timeline | None = None) -> None:
+        self.calls: list[Call] = []
+        self._target = target
+        self._timeline = timeline
+        self._thread: int | None = None
+        self._stack: list[Call] = []
+        self._boundaries: list[int] = []
+        self._owners: list[int | None] = []
+        self._listener = ModuleListener(
+            functools.partial(target.shield(self._if_ours), self._enter),
+            functools.partial(target.shield(self._if_ours), self._leave),
+        )
+        target.shield.removers.add(self.remove)
+        self._listener.start()
+
+    def remove(self) -> None:
+        self._listener.stop()
+        self._target.shield.removers.discard(self.remove)
+
+    def owner(self, sequence: int) -> int | None:
+        """The innermost module that was running when an autograd node was made."""
+        position = bisect.bisect_right(self._boundaries, sequence)
+        return self._owners[position - 1] if position else None
+
+    def _if_ours(
+        self, action: Callable[[int, Any], None], module: nn.Module, output: Any = None
+    ) -> None:
+        if self._thread not in (None, threading.get_ident()):
+            return
+        if (number := self._target.module_number(module)) is not None:
+            action(number, output)
+        elif self._target.notice_compiled(module):
+            self.remove()
+
+    def _enter(self, module: int, _: None) -> None:
+        if not self._stack and not internals.in_training_pass():
+            return
+        self._thread = threading.get_ident()
+        call = Call(module, internals.next_sequence_number(), self._switch(Timeline.OWN))
+        self._stack.append(call)
+        self.calls.append(call)
+        self._hand_over((RECOMPUTE if internals.in_backward() else FORWARD, module))
+
+    def _leave(self, module: int, output: Any) -> None:
+        if not self._stack or self._stack[-1].module != module:
+            return
+        self._switch(Timeline.OWN)
+        call = self._stack.pop()
+        call.outputs = tuple(
+            tuple(
+                internals.sequence_number(part.grad_fn)
+                for part in (tensor, internals.view_base(tensor))
+                if part is not None and part.grad_fn is not None
+            )
+            for tensor in internals.tensors_in(output)
+            if tensor.requires_grad
+        )
+        self._hand_over(call.interrupted)
+
+    def _hand_over(self, account: Hashable) -> None:
+        self._boundaries.append(internals.next_sequence_number())
+        self._owners.append(self._stack[-1].module if self._stack else None)
+        self._switch(account)
+
+    def _switch(self, account: Hashable) -> Hashable:
+        return None if self._timeline is None else self._timeline.switch(account)

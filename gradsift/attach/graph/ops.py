@@ -1,0 +1,127 @@
+"""One backward pass's autograd graph, as a plain list."""
+
+from __future__ import annotations
+
+import heapq
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from gradsift.attach.compat import internals
+from gradsift.attach.model.target import Target
+
+_HEAVY = re.compile(
+    r"(Addmm|Mm|Bmm|Baddbmm|Matmul|Mv|Addmv|Linear|Trilinear)Backward|.*(Convolution|Attention|Rnn)"
+)
+
+
+class Backward(NamedTuple):
+    """A call of `torch.autograd.backward` that is about to start."""
+
+    roots: list[Tensor]
+    #: The gradient that each root starts with. None stands for a loss's 1.
+    seeds: list[Tensor | None]
+    #: It has neither `create_graph` nor `inputs`.
+    plain: bool
+
+    @classmethod
+    def of(
+        cls,
+        tensors: Any = (),
+        grad_tensors: Any = None,
+        retain_graph: Any = None,
+        create_graph: Any = False,
+        *_: Any,
+        inputs: Any = None,
+        **__: Any,
+    ) -> Backward:
+        roots = list(internals.tensors_in(tensors))
+        several = isinstance(grad_tensors, list | tuple)
+        seeds = list(grad_tensors) if several else [grad_tensors] * len(roots)
+        return cls(roots, seeds, not create_graph and inputs is None)
+
+    def loss(self) -> Tensor | None:
+        """The one number that it starts from, without a gradient scaler's factor."""
+        if (
+            len(self.roots) != 1
+            or self.roots[0].numel() != 1
+            or not self.roots[0].is_floating_point()
+        ):
+            return None
+        loss, scale = self.roots[0].detach(), internals.loss_scale(self.roots[0])
+        # The factor may be the loop's own -1, or a 0 that voids a batch.
+        return loss if scale is None else loss / scale.abs().masked_fill(scale == 0, 1)
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    #: The order in which the forward pass made it. None for a leaf tensor's accumulator.
+    sequence: int | None
+    #: For each forward argument, the op that gets its gradient, or None if it needs none.
+    slots: tuple[int | None, ...]
+    parameter: int | None
+    #: A Python autograd function, which may run a backward pass of its own.
+    custom: bool
+
+    @property
+    def inputs(self) -> list[int]:
+        return [op for op in self.slots if op is not None]
+
+    @property
+    def heavy(self) -> bool:
+        return _HEAVY.match(self.name) is not None
+
+
+def walk(roots: list[Tensor], target: Target) -> tuple[list[Op], list[Any]]:
+    """The ops, latest first and each before its inputs, with their live autograd nodes.
+
+    The nodes keep activations alive: let go of them when the pass ends.
+    """
+    edges: dict[Any, list[Any]] = {}
+    pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    while pending:
+        node = pending.pop()
+        if node not in edges:
+            edges[node] = [below for below, _ in node.next_functions]
+            pending += [below for below in edges[node] if below is not None]
+
+    target.notice_stand_ins()
+    leaves = {node: target.parameter_number(node.variable) for node in edges if _is_leaf(node)}
+    # Parameters go last, so that a weight shared by two paths is never taken for their fork.
+    rank = {
+        node: (1 + (leaves[node] is not None), 0, found)
+        if node in leaves
+        else (0, -internals.sequence_number(node), found)
+        for found, node in enumerate(edges)
+    }
+    waiting = Counter(below for inputs in edges.values() for below in inputs)
+    ready = [(rank[node], node) for node in edges if not waiting[node]]
+    heapq.heapify(ready)
+    order: dict[Any, int] = {}
+    while ready:
+        _, node = heapq.heappop(ready)
+        order[node] = len(order)
+        for below in edges[node]:
+            waiting[below] -= 1
+            if below is not None and not waiting[below]:
+                heapq.heappush(ready, (rank[below], below))
+
+    ops = [
+        Op(
+            name=node.name(),
+            sequence=None if node in leaves else -rank[node][1],
+            slots=tuple(order.get(below) for below in edges[node]),
+            parameter=leaves.get(node),
+            custom=internals.is_custom_function(node),
+        )
+        for node in order
+    ]
+    return ops, list(order)
+
+
+def _is_leaf(node: Any) -> bool:
+    return type(node).__name__ == "AccumulateGrad"

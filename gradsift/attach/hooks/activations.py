@@ -1,0 +1,56 @@
+"""Notes the activations that the user's loop hooks or retains. A graph does not show them."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from gradsift.attach.compat import internals
+from gradsift.attach.compat.patches import Tap
+from gradsift.attach.hooks.errors import Shield
+
+_HOOKING, _RETAINING = Tap(Tensor, "register_hook"), Tap(Tensor, "retain_grad")
+
+
+class ActivationWatch:
+    """Watches from now until `remove`."""
+
+    def __init__(self, shield: Shield) -> None:
+        #: The sequence number of the first autograd node that it can vouch for.
+        self.since = internals.next_sequence_number()
+        #: Those of the nodes whose output has a hook.
+        self.hooked: set[int] = set()
+        self._retained: list[weakref.ref[Tensor]] = []
+        self._taps = {_HOOKING: shield(self._on_hook), _RETAINING: shield(self._on_retain)}
+        self._removers = shield.removers
+        self._removers.add(self.remove)
+        for tap, listener in self._taps.items():
+            tap.listen(listener)
+
+    def remove(self) -> None:
+        for tap, listener in self._taps.items():
+            tap.stop(listener)
+        self._removers.discard(self.remove)
+
+    @contextlib.contextmanager
+    def retained_kept(self) -> Iterator[None]:
+        """Extra passes add to a retained gradient. This puts back what was there."""
+        tensors = (reference() for reference in self._retained)
+        kept = [(tensor, tensor.grad) for tensor in tensors if tensor is not None]
+        try:
+            yield
+        finally:
+            for tensor, gradient in kept:
+                tensor.grad = gradient
+
+    def _on_hook(self, tensor: Tensor, *_: Any, **__: Any) -> None:
+        if tensor.grad_fn is not None:
+            self.hooked.add(internals.sequence_number(tensor.grad_fn))
+
+    def _on_retain(self, tensor: Tensor, *_: Any, **__: Any) -> None:
+        if tensor.grad_fn is not None:
+            self._retained.append(weakref.ref(tensor))

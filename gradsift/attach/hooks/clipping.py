@@ -1,0 +1,80 @@
+"""Notices torch's gradient clipping, and how large the gradients were before it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradsift.attach.compat import internals, shards
+from gradsift.attach.compat.patches import Tap
+from gradsift.attach.model.target import Target
+
+_BY_NORM = (Tap(*internals.CLIP_BY_NORM), Tap(torch.nn.utils, "clip_grads_with_norm_"))
+_BY_VALUE = Tap(torch.nn.utils, "clip_grad_value_")
+
+
+class Clip(NamedTuple):
+    """One call. It bites if `size` is over `limit`."""
+
+    size: Tensor
+    limit: float | Tensor
+    by_norm: bool
+    #: For the size of one rank's part alone: the order of the norm by which the parts add up.
+    order: float | None = None
+
+
+class ClipWatch:
+    """Calls `guarded(action, ...)` for each clipping call, and the action calls `report`."""
+
+    def __init__(
+        self, target: Target, guarded: Callable[..., Any], report: Callable[[Clip], None]
+    ) -> None:
+        self._target = target
+        self._guarded = guarded
+        self._report = report
+        self._taps = dict.fromkeys(_BY_NORM, target.shield(self._on_norm))
+        self._taps[_BY_VALUE] = target.shield(self._on_value)
+        for tap, listener in self._taps.items():
+            tap.listen(listener)
+
+    def remove(self) -> None:
+        for tap, listener in self._taps.items():
+            tap.stop(listener)
+
+    def _on_norm(self, *args: Any, **kwargs: Any) -> None:
+        self._guarded(self._by_norm, _named(("parameters", "max_norm", "total_norm"), args, kwargs))
+
+    def _on_value(self, *args: Any, **kwargs: Any) -> None:
+        self._guarded(self._by_value, _named(("parameters", "clip_value"), args, kwargs))
+
+    def _by_norm(self, given: dict[str, Any]) -> None:
+        if "total_norm" in given and self._clipped(given["parameters"]):
+            size = torch.as_tensor(given["total_norm"])
+            self._report(Clip(shards.local(size), given["max_norm"], True, shards.norm_order(size)))
+
+    def _by_value(self, given: dict[str, Any]) -> None:
+        if "clip_value" in given and (gradients := self._clipped(given["parameters"])):
+            largest = [
+                torch.linalg.vector_norm(part, math.inf) if part.numel() else part.new_zeros(())
+                for part in (shards.local(gradient).detach() for gradient in gradients)
+            ]
+            size = torch.stack([value.to(largest[0].device, torch.float32) for value in largest])
+            order = math.inf if self._target.sharded else None
+            self._report(Clip(size.max(), given["clip_value"], False, order))
+
+    def _clipped(self, parameters: Any) -> list[Tensor]:
+        """The model's gradients that a call is about."""
+        if isinstance(parameters, Tensor):
+            parameters = [parameters]
+        elif not isinstance(parameters, list | tuple):
+            parameters = self._target.parameters  # Reading a generator would use it up.
+        ours = (p for p in parameters if self._target.parameter_number(p) is not None)
+        return [p.grad for p in ours if p.grad is not None and p.grad.numel()]
+
+
+def _named(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(names, args, strict=False)) | kwargs

@@ -1,0 +1,91 @@
+"""Watches the time from an update, or a micro-batch, to the next training forward pass.
+
+What is not evaluation there is time spent waiting for data. The watch stops listening as that
+forward pass begins.
+"""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from gradsift.attach.compat import internals
+from gradsift.attach.device.clock import Clock, Stamp
+from gradsift.attach.hooks.modules import ModuleListener
+from gradsift.attach.model.target import Target
+
+
+@dataclass
+class Gap:
+    opened: Stamp
+    #: The start of the first evaluation pass, and the end of the last.
+    evaluation: list[Stamp] = field(default_factory=list)
+    #: The start of the training forward pass.
+    closed: Stamp | None = None
+
+    def evaluation_s(self) -> float:
+        return self.evaluation[-1].since(self.evaluation[0]) if self.evaluation else 0.0
+
+    def data_s(self) -> float | None:
+        if self.closed is None:
+            return None
+        return max(0.0, self.closed.since(self.opened) - self.evaluation_s())
+
+
+class GapWatch:
+    def __init__(self, target: Target, clock: Clock) -> None:
+        self._target = target
+        self._clock = clock
+        self._thread = threading.get_ident()
+        self._gap: Gap | None = None
+        self._evaluating: nn.Module | None = None
+        self._listener = ModuleListener(
+            target.shield(self._on_enter), target.shield(self._on_leave)
+        )
+
+    def open(self, gaps: list[Gap]) -> None:
+        """Begin a gap, and add it to a step's."""
+        self.remove()
+        if self._target.compiled:
+            return
+        self._thread = threading.get_ident()
+        self._listener.start()
+        self._gap = Gap(self._clock.stamp())
+        gaps.append(self._gap)
+
+    def remove(self) -> None:
+        self._listener.stop()
+        self._gap, self._evaluating = None, None
+
+    def _on_enter(self, module: nn.Module) -> None:
+        if self._evaluating is not None or threading.get_ident() != self._thread:
+            return
+        target = self._target
+        if target.notice_compiled(module) or self._clock.capturing:
+            self.remove()
+        elif self._gap and (target.module_number(module) is not None or target.is_wrapper(module)):
+            self._enter(self._gap, module)
+
+    def _enter(self, gap: Gap, module: nn.Module) -> None:
+        # Under `no_grad`, a frozen backbone or a reentrant checkpoint is still training.
+        if internals.in_training_pass() or _all_frozen(module):
+            gap.closed = self._clock.stamp()
+            self.remove()
+            return
+        self._evaluating = module
+        if not gap.evaluation:
+            gap.evaluation = [self._clock.stamp()]
+
+    def _on_leave(self, module: nn.Module, output: Any) -> None:
+        if module is not self._evaluating or self._gap is None:
+            return
+        self._evaluating = None
+        self._gap.evaluation[1:] = [self._clock.stamp()]
+
+
+def _all_frozen(module: nn.Module) -> bool:
+    first = next(module.parameters(), None)
+    return first is not None and not any(p.requires_grad for p in module.parameters())

@@ -1,0 +1,96 @@
+"""Tells listeners of module calls, through one pair of global hooks that is on only while needed.
+
+Hooks stored on the modules would break `torch.save(model)`, `deepcopy` and scripting. A listener
+hears of every module in the process, and picks out its own by identity.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradsift.attach.compat import internals
+
+
+@dataclass(eq=False)
+class ModuleListener:
+    enter: Callable[[nn.Module], None] | None = None
+    #: Also called when the module raised. A result other than None replaces the output.
+    leave: Callable[[nn.Module, Any], Any] | None = None
+    #: The ids of the modules that `leave` is for, if not all. The others then cost next to nothing.
+    only: Collection[int] | None = None
+    #: A forked DataLoader worker inherits the hooks.
+    pid: int = field(default_factory=os.getpid)
+
+    def start(self) -> None:
+        if self not in _listeners:
+            _listeners.append(self)
+            # Compiled in, the hooks would cost a recompilation when they come off.
+            internals.around_compilation(_hide, _show)
+            _show()
+
+    def stop(self) -> None:
+        if self in _listeners:
+            _listeners.remove(self)
+        if not _listeners:
+            _hide()
+
+
+_listeners: list[ModuleListener] = []
+
+
+def silence_compile_warning() -> None:
+    """A compiled module warns of any global hook, which under -W error would end the run."""
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+
+
+def _show(*_: object) -> None:
+    if _listeners:
+        internals.set_global_hooks(_on_enter, _on_leave)
+
+
+def _hide(*_: object) -> None:
+    internals.clear_global_hooks()
+
+
+def _on_enter(module: nn.Module, args: Any) -> None:
+    if not torch.compiler.is_compiling():
+        for listener in _listeners:
+            if listener.enter is not None:
+                _tell_enter(module)
+                return
+
+
+def _on_leave(module: nn.Module, args: Any, output: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        for listener in _listeners:
+            if listener.leave is not None and (
+                listener.only is None or id(module) in listener.only
+            ):
+                return _tell_leave(module, output)
+    return None
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _tell_enter(module: nn.Module) -> None:
+    told: list[ModuleListener] = []
+    # One may start another, as when a run attaches at a script's first forward pass.
+    while listener := next((one for one in _listeners if one not in told), None):
+        told.append(listener)
+        if listener.enter is not None and listener.pid == os.getpid():
+            listener.enter(module)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _tell_leave(module: nn.Module, output: Any) -> Any:
+    for listener in tuple(_listeners):
+        if listener.leave is not None and listener.pid == os.getpid():
+            replaced = listener.leave(module, output)
+            output = output if replaced is None else replaced
+    return output

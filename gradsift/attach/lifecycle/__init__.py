@@ -1,0 +1,1 @@
+"""A run from start to end: opening it, recording its steps, and closing it."""

@@ -1,0 +1,104 @@
+"""A step that is still being recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradsift.attach.device.clock import Stamp
+from gradsift.attach.device.tensors import Values
+from gradsift.attach.hooks.data_wait import Gap
+from gradsift.records import Kernel, Probe, Row, Skip, Step, StepRecord
+
+
+class Piece(NamedTuple):
+    """Another rank's part of some values. The rest of it is zero."""
+
+    start: int
+    values: NDArray[Any]
+
+
+@dataclass
+class Draft:
+    #: Provisional while an earlier draft may yet turn out to have overflowed.
+    step: int
+    started: Stamp
+    ended: Stamp | None = None
+    gaps: list[Gap] = field(default_factory=list)
+    overhead_s: float = 0.0
+    #: The part of `overhead_s` that went on reading gradient norms.
+    reading_s: float = 0.0
+    #: The optimizers that have updated in it, and the stretches of time that they took.
+    updated: set[int] = field(default_factory=set)
+    updates: list[tuple[Stamp, Stamp]] = field(default_factory=list)
+    #: The stretches in which it waited for other ranks.
+    waits: list[tuple[Stamp, Stamp]] = field(default_factory=list)
+    #: Values of which this rank has a part, or None, and for each the other ranks' parts.
+    shared: list[Values | None] = field(default_factory=list)
+    pieces: list[list[Piece]] = field(default_factory=list)
+    #: A gradient scaler's verdict, if the device had not reached it. Nonzero: this was no step.
+    overflow: Tensor | None = None
+    #: Work on fetched values. It runs once the device has caught up, and fills in what follows.
+    jobs: list[Callable[[Draft], None]] = field(default_factory=list)
+    #: The optional fields of `Step`.
+    columns: dict[str, Any] = field(default_factory=dict)
+    series: dict[str, Row] = field(default_factory=dict)
+    kernels: list[Kernel] = field(default_factory=list)
+    skips: list[Skip] = field(default_factory=list)
+    probes: list[Probe] = field(default_factory=list)
+
+    def row(self, name: str, width: int) -> Row:
+        if name not in self.series:
+            self.series[name] = Row.empty(width)
+        return self.series[name]
+
+    def share(self, values: Values, *, counts: bool) -> Values:
+        """The sum of these over the ranks on which they count, for a job to read."""
+        number = len(self.shared)
+        self.shared.append(values if counts else None)
+        pieces = self.pieces
+
+        def total() -> NDArray[Any]:
+            summed = values().copy()
+            for start, part in pieces[number]:
+                summed[start : start + len(part)] += part
+            return summed
+
+        return total
+
+    def waited_s(self) -> float:
+        return sum(end.since(start) for start, end in self.waits)
+
+    def wall_s(self) -> float:
+        """Without evaluation, which is not training time."""
+        assert self.ended is not None
+        return self.ended.since(self.started) - self._evaluation_s()
+
+    def _evaluation_s(self) -> float:
+        return sum(gap.evaluation_s() for gap in self.gaps)
+
+    def optimizer_s(self) -> float:
+        return sum(end.since(start) for start, end in self.updates)
+
+    def record(self) -> StepRecord:
+        if self.waits:
+            self.columns.setdefault("communication_ms", 1e3 * self.waited_s())
+        for job in self.jobs:
+            job(self)
+        self.jobs.clear()
+        if waits := [data_s for gap in self.gaps if (data_s := gap.data_s()) is not None]:
+            self.columns["data_ms"] = 1e3 * sum(waits)
+        if evaluation_s := self._evaluation_s():
+            self.columns["eval_ms"] = 1e3 * evaluation_s
+        step = Step(
+            step=self.step,
+            wall_ms=1e3 * self.wall_s(),
+            overhead_ms=1e3 * self.overhead_s,
+            optimizer_ms=1e3 * self.optimizer_s(),
+            **self.columns,
+        )
+        return StepRecord(step, self.series, self.kernels, self.skips, self.probes)

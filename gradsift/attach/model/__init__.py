@@ -1,0 +1,1 @@
+"""The user's model and optimizers: their names, parameters and attention layers."""

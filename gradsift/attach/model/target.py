@@ -1,0 +1,203 @@
+"""The user's model and optimizers, checked, unwrapped and named."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradsift.attach.compat import engines, internals
+from gradsift.attach.hooks.errors import Shield
+from gradsift.errors import GradsiftError
+from gradsift.records import Model, Parameter
+
+Modules = nn.Module | Mapping[str, nn.Module]
+Optimizers = Optimizer | Sequence[Optimizer]
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _roots(model: object) -> dict[str, nn.Module]:
+    if isinstance(model, nn.Module):
+        return {"": model}
+    if isinstance(model, Mapping) and model:
+        named = all(isinstance(name, str) and name for name in model)
+        if named and all(isinstance(module, nn.Module) for module in model.values()):
+            return dict(model)
+    raise GradsiftError(
+        f"model must be a torch.nn.Module or a dict of named modules, not {type(model).__name__}. "
+        "The model comes first, then the optimizer."
+    )
+
+
+def _optimizers(given: object) -> list[Optimizer]:
+    found = []
+    for optimizer in given if isinstance(given, list | tuple) and given else [given]:
+        # Accelerate's and Lightning's wrappers hold the real one, which is where hooks go.
+        while not internals.takes_step_hooks(optimizer) and hasattr(optimizer, "optimizer"):
+            optimizer = optimizer.optimizer
+        if not isinstance(optimizer, Optimizer) or not internals.takes_step_hooks(optimizer):
+            raise GradsiftError(
+                "optimizer must be a torch.optim.Optimizer or a list of them, "
+                f"not {type(optimizer).__name__}."
+            )
+        found.append(optimizer)
+    return list(dict.fromkeys(found))
+
+
+class Target:
+    """Modules and parameters are numbered here, and the stored series use these numbers."""
+
+    def __init__(self, model: Modules, optimizer: Optimizers) -> None:
+        roots = _roots(model)
+        self.optimizers = _optimizers(optimizer)
+        self.compiled = False
+        #: It is under `nn.DataParallel`, whose copies of the layers we never see.
+        self.replicated = False
+        self.shield = Shield()
+        self._wrappers: list[nn.Module] = []
+        self.module_names: list[str] = []
+        self.modules: list[nn.Module] = []
+        self.parameters: list[Tensor] = []
+        #: For each parameter, the first module that owns it.
+        self.owners: list[int] = []
+        self._module_numbers: dict[int, int] = {}
+        self._parameter_numbers: dict[int, int] = {}
+        self._parameter_names: list[list[str]] = []
+        named = [pair for prefix, root in roots.items() for pair in self._walk(prefix, root, ())]
+        # After an evaluation, FSDP2 leaves gathered copies in its outermost module.
+        self._with_wrappers = [module for root in roots.values() for module in root.modules()]
+        self._stand_ins = engines.stand_ins(self._with_wrappers)
+        for name, module in named:
+            self._add(name, module)
+        self.name = "+".join(engines.class_name(self._unwrap(root)) for root in roots.values())
+
+        for number, held in enumerate(self.optimizers):
+            if not self.held_by(number):
+                raise GradsiftError(
+                    f"The optimizer ({type(held).__name__}) holds none of this model's parameters "
+                    f"({self.name}). Pass the model that it trains, or a dict of named modules."
+                )
+        #: The parameter whose device sets the run's clock.
+        self.anchor = self.parameters[self.held_by(0)[0]]
+        self.spread = engines.find_spread(self._with_wrappers, self.parameters, self._wrappers)
+
+    @property
+    def sharded(self) -> bool:
+        return self.spread is not None and self.spread.engine == "FSDP2"
+
+    def notice_stand_ins(self) -> None:
+        """FSDP2 makes the copies that it computes with in a layer's first forward pass."""
+        if self.sharded:
+            self._stand_ins = engines.stand_ins(self._with_wrappers)
+
+    def is_wrapper(self, module: nn.Module) -> bool:
+        return self.spread is not None and any(module is one for one in self.spread.wrappers)
+
+    def module_number(self, module: nn.Module | None) -> int | None:
+        return self._module_numbers.get(id(module))
+
+    def parameter_number(self, tensor: Tensor) -> int | None:
+        return self._parameter_numbers.get(id(self._stand_ins.get(id(tensor), tensor)))
+
+    def held_by(self, optimizer: int) -> list[int]:
+        """The model's parameters in one optimizer now: groups can be added during training."""
+        groups = self.optimizers[optimizer].param_groups
+        numbers = (self.parameter_number(p) for group in groups for p in group["params"])
+        return [number for number in numbers if number is not None]
+
+    def parameters_in(self, layers: Iterable[str]) -> set[int]:
+        modules = (self.modules[self.module_names.index(layer)] for layer in layers)
+        numbers = (self.parameter_number(p) for module in modules for p in module.parameters())
+        return {number for number in numbers if number is not None}
+
+    def gradients(self, numbers: Iterable[int]) -> dict[int, Tensor]:
+        """The gradients that these parameters have now."""
+        found = ((number, self.parameters[number].grad) for number in numbers)
+        return {n: gradient for n, gradient in found if gradient is not None and gradient.numel()}
+
+    def gradient_scale(self, optimizer: int) -> Tensor | float:
+        """What its gradients are still multiplied by: a fused optimizer unscales them itself."""
+        scale = getattr(self.optimizers[optimizer], "grad_scale", None)
+        return scale if isinstance(scale, Tensor) else 1.0
+
+    def notice_compiled(self, module: nn.Module) -> bool:
+        """Whether a module that is being called is a compiled wrapper of one of ours."""
+        found = self.module_number(internals.compiled_original(module)) is not None
+        self.compiled |= found
+        return found
+
+    def device_name(self) -> str:
+        device = self.anchor.device
+        return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+    def describe(self) -> Model:
+        """The model as it is now, with its layers in registration order."""
+        held = {n for optimizer in range(len(self.optimizers)) for n in self.held_by(optimizer)}
+        parameters = tuple(
+            Parameter(
+                name=names[0],
+                size=0 if nn.parameter.is_lazy(tensor) else tensor.numel(),
+                trainable=tensor.requires_grad and number in held,
+                aliases=tuple(names[1:]),
+                left_out=tensor.requires_grad and number not in held,
+                dtype=str(tensor.dtype).removeprefix("torch."),
+            )
+            for number, (tensor, names) in enumerate(
+                zip(self.parameters, self._parameter_names, strict=True)
+            )
+        )
+        owners = {name.rpartition(".")[0] for names in self._parameter_names for name in names}
+        layers = tuple(name for name in self.module_names if name in owners)
+        named = zip(self.module_names, self.modules, strict=True)
+        recurrent = tuple(name for name, module in named if isinstance(module, nn.GRU | nn.LSTM))
+        types = tuple(map(engines.class_name, self.modules))
+        return Model(
+            self.name,
+            parameters,
+            tuple(self.module_names),
+            layers,
+            recurrent=recurrent,
+            types=types,
+            ranks=len(self.spread.ranks) if self.spread else 1,
+            engine=self.spread.engine if self.spread else None,
+        )
+
+    def _unwrap(self, module: nn.Module) -> nn.Module:
+        self.compiled |= internals.is_compiled(module)
+        if isinstance(module, nn.DataParallel):
+            self.replicated = True
+            return self._unwrap(module.module)
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            self._wrappers.append(module)
+            return self._unwrap(module.module)
+        original = internals.compiled_original(module)
+        original = engines.checkpointed(module) if original is None else original
+        return module if original is None else self._unwrap(original)
+
+    def _walk(
+        self, name: str, module: nn.Module, above: tuple[int, ...]
+    ) -> Iterator[tuple[str, nn.Module]]:
+        module = self._unwrap(module)
+        if id(module) not in above:  # A child may keep its parent as an attribute.
+            yield name, module
+            for child_name, child in module.named_children():
+                yield from self._walk(_join(name, child_name), child, (*above, id(module)))
+
+    def _add(self, name: str, module: nn.Module) -> None:
+        if id(module) not in self._module_numbers:
+            self._module_numbers[id(module)] = len(self.modules)
+            self.modules.append(module)
+            self.module_names.append(name)
+        for own_name, held in module.named_parameters(recurse=False):
+            tensor = self._stand_ins.get(id(held), held)
+            if id(tensor) not in self._parameter_numbers:
+                self._parameter_numbers[id(tensor)] = len(self.parameters)
+                self.parameters.append(tensor)
+                self.owners.append(self._module_numbers[id(module)])
+                self._parameter_names.append([])
+            self._parameter_names[self._parameter_numbers[id(tensor)]].append(_join(name, own_name))

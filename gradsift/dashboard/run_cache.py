@@ -1,0 +1,103 @@
+"""The stored runs as the pages see them: read once, topped up while live, and judged on demand."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from functools import cached_property
+
+from gradsift import advisor
+from gradsift.advisor.analysis.kernels import LayerKernels, summarize_kernels
+from gradsift.advisor.analysis.layers import LayerSummary, ModuleTime, module_times, summarize
+from gradsift.advisor.recommendation.candidates import GoalName
+from gradsift.advisor.summary import StepTime, step_time
+from gradsift.errors import GradsiftError
+from gradsift.policy import Policy
+from gradsift.records import RunData, RunInfo
+from gradsift.store import Database, catalogue, pick, read_run
+
+# Enough for a trial of three seeds.
+_KEPT = 9
+
+
+class View:
+    """One run at one moment. Each page works out only the parts that it shows."""
+
+    def __init__(self, data: RunData) -> None:
+        self.data = data
+        self.info = data.info
+        self._policies: dict[GoalName, Policy | None] = {}
+
+    def recommended(self, goal: GoalName) -> Policy | None:
+        if goal == "balanced":
+            return self.report.policy
+        if goal not in self._policies:
+            found = advisor.recommend(self.data, goal=goal, findings=self.report.findings)
+            self._policies[goal] = found.policy
+        return self._policies[goal]
+
+    @cached_property
+    def report(self) -> advisor.Report:
+        return advisor.report(self.data)
+
+    @cached_property
+    def time(self) -> StepTime | None:
+        return step_time(self.data)
+
+    @cached_property
+    def layers(self) -> list[LayerSummary]:
+        return summarize(self.data)
+
+    @cached_property
+    def module_times(self) -> dict[str, ModuleTime]:
+        return module_times(self.data)
+
+    @cached_property
+    def kernels(self) -> list[LayerKernels]:
+        return summarize_kernels(self.data)
+
+
+class Library:
+    def __init__(self, db: Database) -> None:
+        self.db = db
+        self._lock = threading.Lock()
+        # Each with the run's mark when it was read.
+        self._views: OrderedDict[int, tuple[Hashable, View]] = OrderedDict()
+        self._verdicts: dict[int, tuple[Hashable, str]] = {}
+        self._marks: dict[RunInfo, Hashable] = {}
+
+    def runs(self) -> list[RunInfo]:
+        """Oldest first. A database that does not exist yet has none."""
+        self._marks = marks = catalogue(self.db)
+        return list(marks)
+
+    def view(self, run: int | str) -> View:
+        marks = catalogue(self.db)
+        info = pick(list(marks), run, None, self.db)
+        with self._lock:
+            mark, view = self._views.get(info.id, (None, None))
+            if view is None or mark != marks[info]:
+                view = View(read_run(self.db, info.id, known=view.data if view else None))
+            self._views[info.id] = (marks[info], view)
+            self._views.move_to_end(info.id)
+            if len(self._views) > _KEPT:
+                self._views.popitem(last=False)
+            return view
+
+    def read(self, run: int | str) -> RunData:
+        return self.view(run).data
+
+    def known_verdict(self, info: RunInfo) -> tuple[str | None, bool]:
+        """The last one that was worked out, and whether it still stands."""
+        mark, verdict = self._verdicts.get(info.id, (None, None))
+        return verdict, verdict is not None and mark == self._marks.get(info)
+
+    def judge(self, info: RunInfo) -> str:
+        mark = self._marks.get(info)
+        try:
+            verdict = self.view(info.id).report.verdict
+        except GradsiftError as error:
+            verdict = str(error)
+        self._verdicts[info.id] = (mark, verdict)
+        return verdict

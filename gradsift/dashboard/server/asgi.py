@@ -1,0 +1,70 @@
+"""Dash and the JSON API in one FastAPI app, served by uvicorn."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import gc
+import os
+import secrets
+import socket
+
+import uvicorn
+from a2wsgi import WSGIMiddleware
+from fastapi import FastAPI
+from fastapi.middleware.gzip import GZipMiddleware
+
+from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.server.access import Gate, is_loopback
+from gradsift.dashboard.server.dash_app import create_dash
+from gradsift.dashboard.server.routes import create_api
+from gradsift.dashboard.ui.links import Links
+from gradsift.errors import GradsiftError, say
+from gradsift.store import Database
+
+
+def create_app(
+    db: Database, *, local_only: bool = True, token: str | None = None, root: str = ""
+) -> FastAPI:
+    library, links = Library(db), Links(root)
+    app = FastAPI(openapi_url=None)
+    # An app of its own, or an unknown /api path would fall through to Dash and answer 200.
+    app.mount("/api", create_api(library, links))
+    # Under a2wsgi callbacks run in threads, so a slow one does not block the API.
+    app.mount("/", WSGIMiddleware(create_dash(library, links).server))  # type: ignore[arg-type]
+    # For tunnels. The lightest level, as most readers are on this machine.
+    app.add_middleware(GZipMiddleware, minimum_size=20_000, compresslevel=1)
+    app.add_middleware(Gate, local_only=local_only, token=token, root=root)
+    return app
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise GradsiftError(
+                f"Port {port} is in use. Choose another with --port, or --port 0 for any free one."
+            ) from None
+        raise GradsiftError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port."
+        ) from None
+
+
+def serve(db: Database, listener: socket.socket, page: str = "/", root: str = "") -> None:
+    """Serve until Ctrl-C."""
+    host, port = listener.getsockname()[:2]
+    given = os.environ.get("GRADSIFT_TOKEN", "").strip()
+    made = None if given or is_loopback(host) else secrets.token_urlsafe(24)
+    app = create_app(db, local_only=is_loopback(host), token=given or made, root=root)
+    shown = socket.gethostname() if host in ("0.0.0.0", "::") else host
+    address = f"http://{f'[{shown}]' if ':' in shown else shown}:{port}{root}{page}"
+    # A token that the user chose is theirs to keep out of logs.
+    key = f"?token={made}" if made else " with the token in GRADSIFT_TOKEN" * bool(given)
+    say(f"the dashboard is at {address}{key} (Ctrl-C stops it)")
+    # A large run is a few hundred thousand small records, which would set off many collections.
+    gc.freeze()
+    gc.set_threshold(100_000)
+    with contextlib.suppress(KeyboardInterrupt):
+        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])

@@ -1,0 +1,144 @@
+"""The Dash app: a fixed shell, and one callback that brings the page in line with the address."""
+
+from __future__ import annotations
+
+import secrets
+import threading
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import dash_mantine_components as dmc
+from dash import (
+    ALL,
+    ClientsideFunction,
+    Dash,
+    Input,
+    Output,
+    State,
+    _dash_renderer,
+    ctx,
+    dcc,
+    html,
+    no_update,
+)
+from dash.exceptions import PreventUpdate
+
+from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.server import patches, router
+from gradsift.dashboard.ui.canvas import PARTS
+from gradsift.dashboard.ui.links import Links
+from gradsift.policy.file.limits import MAX_SIZE
+
+ASSETS = Path(__file__).parents[1] / "assets"
+_POLL_MS, _SOON_MS = 1500, 100
+# Drawings that browsers may be showing. For one that is forgotten, whole parts are sent.
+_REMEMBERED = 16
+# A request holds the address, and so an edited policy, a few times over.
+_LARGEST_REQUEST = 8 * MAX_SIZE
+
+
+def _shell(links: Links) -> dmc.MantineProvider:
+    places = [html.A(name.title(), href=links.to(name)) for name in ("runs", "compare")]
+    theme = dmc.ColorSchemeToggle(
+        lightIcon="☀",
+        darkIcon="☾",
+        variant="default",
+        **{"aria-label": "Switch between the light and the dark theme"},
+    )
+    bar = [html.A("gradsift", href=links.to() + "/", className="brand"), html.Nav(places), theme]
+    return dmc.MantineProvider(
+        [
+            # Where the browser wants to be, and what it was last sent.
+            dcc.Store(id="address"),
+            dcc.Store(id="shown"),
+            dcc.Interval(id="tick", interval=_POLL_MS, max_intervals=0),
+            html.Header(html.Div(bar), className="bar"),
+            html.Main(id="page", tabIndex=-1),
+        ],
+        id="shell",
+        theme={"primaryColor": "indigo", "primaryShade": 7, "fontFamily": "var(--font)"},
+        defaultColorScheme="auto",
+    )
+
+
+def create_dash(library: Library, links: Links) -> Dash:
+    # Mantine needs React 19. Dash ships it, but serves 18 unless told.
+    _dash_renderer._set_react_version(max(_dash_renderer._available_react_versions))
+    app = Dash(
+        __name__,
+        title="gradsift",
+        update_title=None,
+        assets_folder=str(ASSETS),
+        requests_pathname_prefix=links.root + "/",
+        routes_pathname_prefix="/",
+        suppress_callback_exceptions=True,
+        index_string=(ASSETS / "index.html").read_text("utf-8"),
+    )
+    app.server.config["MAX_CONTENT_LENGTH"] = _LARGEST_REQUEST
+    app.layout = _shell(links)
+    sent: OrderedDict[str, dict[tuple[str, str], Any]] = OrderedDict()
+    lock = threading.Lock()
+
+    # It goes by state, never by what triggered it: Dash drops a call that another overtakes.
+    @app.callback(
+        Output("page", "children"),
+        Output("shown", "data"),
+        Output("tick", "max_intervals"),
+        Output("tick", "interval"),
+        *(Output({kind: ALL}, prop) for kind, prop in PARTS.items()),
+        Input("address", "data"),
+        Input("tick", "n_intervals"),
+        State("shown", "data"),
+        # No poll while an answer is due, or a slow page would be overtaken for ever.
+        running=[(Output("tick", "disabled"), True, False)],
+    )
+    def show(address: dict[str, Any] | None, _: int, shown: dict[str, Any] | None) -> Any:
+        if address is None:
+            raise PreventUpdate
+        shown = shown or {}
+        same_visit = shown.get("address", {}).get("visit") == address["visit"]
+        href = shown["href"] if shown.get("address") == address else address["href"]
+        drawn = router.draw(library, links, href, again=same_visit)
+        parts, key = drawn.canvas.parts, secrets.token_hex(8)
+        with lock:
+            old = sent.pop(shown.get("key", ""), {})
+            sent[key] = parts
+            if len(sent) > _REMEMBERED:
+                sent.popitem(last=False)
+        stays = same_visit and shown["outline"] == drawn.outline
+        updates = [
+            [
+                patches.update(kind, old.get(part), parts[part]) if stays else no_update
+                for part in ((kind, output["id"][kind]) for output in outputs)
+            ]
+            for kind, outputs in zip(PARTS, ctx.outputs_list[4:], strict=True)
+        ]
+        now = {
+            "address": address,
+            "href": drawn.href,
+            "title": drawn.title,
+            "key": key,
+            "outline": drawn.outline,
+            "controls": shown["controls"] if stays else drawn.canvas.controls,
+        }
+        # A key of its own, or React would keep the last page's controls with their values.
+        content = no_update if stays else html.Div(drawn.content, key=key, className="sheet")
+        wait = _SOON_MS if drawn.canvas.hurried else _POLL_MS
+        return content, now, -1 if drawn.canvas.live else 0, wait, *updates
+
+    def in_browser(name: str, *wiring: Any) -> None:
+        app.clientside_callback(ClientsideFunction("gradsift", name), *wiring)
+
+    in_browser("arrive", Output("address", "data"), Input("shell", "id"))
+    in_browser("settle", Input("shown", "data"))
+    in_browser(
+        "adjust",
+        Input({"control": ALL}, "value"),
+        Input({"choices": ALL}, "value"),
+        Input({"switch": ALL}, "checked"),
+        State("shown", "data"),
+    )
+    in_browser("follow", Input({"chart": ALL}, "clickData"), State({"chart": ALL}, "figure"))
+    in_browser("pick", Input({"grid": ALL}, "selectedRows"))
+    return app

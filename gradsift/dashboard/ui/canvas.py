@@ -1,0 +1,159 @@
+"""What a page draws on. It notes the parts that can change, so that only those are sent again.
+
+A page is a function of the run and the address: each control reads its value from the query, and
+the browser writes a changed one back there.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import dash_ag_grid as dag
+import dash_mantine_components as dmc
+from dash import dcc, html
+
+from gradsift.dashboard.figures.base import CONFIG, Figure
+from gradsift.dashboard.ui.links import Links
+
+#: For each kind of part, the property that holds its content.
+PARTS = {"chart": "figure", "text": "children", "grid": "rowData", "choices": "data"}
+_TYPING_MS = 300
+_ROW_PX, _HEADER_PX = 34, 42
+
+
+class Canvas:
+    def __init__(self, query: Mapping[str, str], links: Links, *, offline: bool = False) -> None:
+        self.query = dict(query)
+        self.links = links
+        #: For a file with no server behind it, which has no controls and no links.
+        self.offline = offline
+        #: Whether to ask again soon.
+        self.live = False
+        #: Whether the browser already shows this page, and whether it is owed more at once.
+        self.again = False
+        self.hurried = False
+        self.parts: dict[tuple[str, str], Any] = {}
+        #: Each control's value.
+        self.controls: dict[str, Any] = {}
+        #: To be added to the address.
+        self.pins: dict[str, str] = {}
+
+    def chart(self, name: str, figure: Figure) -> dcc.Graph:
+        self.parts["chart", name] = figure
+        return dcc.Graph(
+            id={"chart": name}, figure=figure, config=CONFIG, className=f"chart {name}"
+        )
+
+    def text(self, name: str, *children: Any, kind: str = "") -> html.Div:
+        content = self.parts["text", name] = [child for child in children if child is not None]
+        return html.Div(content, id={"text": name}, className=f"{name} {kind}".strip())
+
+    def grid(
+        self,
+        name: str,
+        columns: Sequence[dict[str, Any]],
+        rows: list[dict[str, Any]],
+        most_rows: int = 12,
+        **options: Any,
+    ) -> dag.AgGrid:
+        """Each row has a `key` of its own, by which a selection outlives an update."""
+        self.parts["grid", name] = rows
+        row_px = options.pop("rowHeight", _ROW_PX)
+        shown = most_rows if self.live else max(2, min(most_rows, len(rows)))
+        return dag.AgGrid(
+            id={"grid": name},
+            columnDefs=list(columns),
+            rowData=rows,
+            getRowId="params.data.key",
+            defaultColDef={"flex": 1, "minWidth": 96, "cellDataType": False},
+            dashGridOptions={
+                "rowHeight": row_px,
+                "headerHeight": _HEADER_PX - 4,
+                "animateRows": False,
+                "enableCellTextSelection": True,
+                "tooltipShowDelay": 400,
+                **options,
+            },
+            className=f"grid {name}",
+            style={"height": _HEADER_PX + row_px * shown},
+        )
+
+    def link(self, children: Any, href: str, kind: str = "", **options: Any) -> Any:
+        if self.offline:
+            return None if kind else html.Span(children)
+        return html.A(children, href=href, className=kind, **options)
+
+    def select(
+        self, name: str, title: str, choices: Mapping[str, str], default: str, width: int = 170
+    ) -> tuple[str, Any]:
+        """A control gives its value, and itself."""
+        value = self.query[name] if self.query.get(name) in choices else default
+        data = [{"value": key, "label": text} for key, text in choices.items()]
+        self.parts["choices", name] = data
+        return self._control(
+            dmc.Select,
+            name,
+            value,
+            id={"choices": name},
+            label=title or None,
+            **{"aria-label": title or name},
+            data=data,
+            w=width,
+            searchable=len(choices) > 12,
+            allowDeselect=False,
+            limit=200,
+        )
+
+    def search(self, name: str, title: str, example: str) -> tuple[str, Any]:
+        options = {"label": title, "placeholder": example, "debounce": _TYPING_MS, "w": 220}
+        return self._control(dmc.TextInput, name, self.query.get(name, ""), **options)
+
+    def number(
+        self, name: str, title: str, default: float | None, width: int = 110, **options: Any
+    ) -> tuple[Any, Any]:
+        """An empty field means the default."""
+        value = self._number(name, default)
+        options |= {"label": title, "w": width, "debounce": _TYPING_MS // 3}
+        return value, self._control(
+            dmc.NumberInput, name, "" if value is None else value, **options
+        )[1]
+
+    def percent(self, name: str, title: str, default: float, zero: str = "0%") -> tuple[float, Any]:
+        """A slider, whose value is a share."""
+        start = round(100 * default, 6)
+        value = min(100, max(0, self._number(name, start)))
+        _, slider = self._control(dmc.Slider, name, value, thumbLabel=title, label=None, size="sm")
+        reading = self.text(
+            f"{name}-reading", f"{title}: ", html.B(f"{value:g}%" if value else zero)
+        )
+        labelled = html.Div([reading, slider], className="slider")
+        return default if value == start else value / 100, labelled
+
+    def names(self, name: str, title: str, default: Sequence[str]) -> tuple[list[str], Any]:
+        try:
+            value = json.loads(self.query[name])
+        except (KeyError, ValueError, RecursionError):
+            value = None
+        if not isinstance(value, list) or not all(isinstance(one, str) for one in value):
+            value = list(default)
+        return self._control(dmc.TagsInput, name, value, label=title, splitChars=[])
+
+    def switch(self, name: str, title: str, *, default: bool) -> tuple[bool, Any]:
+        value = {"true": True, "false": False}.get(self.query.get(name, ""), default)
+        self.controls[name] = value
+        return value, dmc.Switch(id={"switch": name}, checked=value, label=title, size="sm")
+
+    def _number(self, name: str, default: Any) -> Any:
+        try:
+            value = float(self.query[name])
+        except (KeyError, ValueError):
+            return default
+        return default if not math.isfinite(value) else int(value) if value.is_integer() else value
+
+    def _control(self, kind: Any, name: str, value: Any, **options: Any) -> tuple[Any, Any]:
+        self.controls[name] = value
+        options = {"id": {"control": name}, "size": "xs"} | options
+        return value, None if self.offline else kind(value=value, **options)

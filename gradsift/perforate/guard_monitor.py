@@ -1,0 +1,72 @@
+"""Reads the loss, and now and then the gradients, for the guards in `policy/brakes.py`."""
+
+from __future__ import annotations
+
+import math
+from typing import SupportsFloat
+
+import numpy as np
+
+from gradsift.attach.compat import shards
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.device.tensors import Sampler
+from gradsift.attach.graph.ops import Backward
+from gradsift.attach.model.target import Target
+from gradsift.perforate.rank_sync import Accord
+from gradsift.policy.guards import Brakes
+
+# Elements of each gradient. The guards look for gross changes, so a few are enough.
+_SAMPLE = 256
+
+
+class Vitals:
+    def __init__(self, target: Target, clock: Clock, accord: Accord, names: list[str]) -> None:
+        self._accord = accord
+        self._target = target
+        self._clock = clock
+        self._names = names
+        self._sampler = Sampler(clock, size=_SAMPLE)
+        self._latest: SupportsFloat | None = None
+        self._losses: list[SupportsFloat] = []
+
+    @property
+    def losses(self) -> list[float]:
+        """Each step's loss since the last reading."""
+        self._clock.stamp().wait()
+        return [float(loss) for loss in self._losses]
+
+    @losses.setter
+    def losses(self, losses: list[float]) -> None:
+        self._losses = list(losses)
+
+    def on_backward(self, backward: Backward) -> None:
+        """A step's loss is that of its last backward pass: a scaler may have voided the others."""
+        if (loss := backward.loss()) is not None:
+            self._latest = self._clock.fetch(shards.local(loss))
+
+    def end_step(self) -> None:
+        if self._latest is not None:
+            self._losses.append(self._latest)
+        self._latest = None
+
+    def read(self, brakes: Brakes, step: int, *, skipping: bool) -> None:
+        """On a device this waits for the backward pass."""
+        gradients = self._target.gradients(range(len(self._names)))
+        samples = {number: self._sampler.take(gradient) for number, gradient in gradients.items()}
+        scale = float(self._target.gradient_scale(0))
+        losses, self._losses = self.losses, []
+        sums = {}
+        with np.errstate(all="ignore"):
+            for number, sample in samples.items():
+                values = np.abs(sample()).astype(float)
+                spread = gradients[number].numel() / len(values)
+                sums[number] = spread * np.array([np.count_nonzero(values), values @ values])
+            sums = self._accord.totals(sums)
+        parameters, names = self._target.parameters, self._names
+        brakes.read_density({names[n]: (float(sums[n][0]), parameters[n].numel()) for n in sums})
+        # Another optimizer's gradients may still carry a scaler's factor.
+        first = set(self._target.held_by(0))
+        square = sum(float(sums[number][1]) for number in sums if number in first)
+        brakes.read_norm(step, math.sqrt(square) / scale, skipping=skipping)
+        by_step = zip(*self._accord.of_all(losses), strict=False)
+        brakes.read_losses(step, [sum(each) / len(each) for each in by_step], skipping=skipping)

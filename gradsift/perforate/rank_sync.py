@@ -1,0 +1,53 @@
+"""Keeps the ranks of an applied run on one plan.
+
+The schedule's draws are the same everywhere. All else that a decision goes by passes through here,
+since masks that differ are silently wrong under DDP and hang FSDP2.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from gradsift.attach.compat import shards
+from gradsift.attach.distributed.channel import Team
+from gradsift.attach.model.target import Target
+from gradsift.errors import PolicyError
+from gradsift.records import Floats
+
+_T = TypeVar("_T")
+
+
+class Accord:
+    """Every rank calls the same methods in the same order. In one process they change nothing."""
+
+    def __init__(self, target: Target, team: Team | None) -> None:
+        self.together = team is not None
+        self._target = target
+        self._team = team
+
+    def of_all(self, value: _T) -> list[_T]:
+        """Each rank's, in order."""
+        return [value] if self._team is None else self._team.exchange(value)
+
+    def confirm(self, terms: Mapping[str, object]) -> None:
+        """Raises on every rank unless they all have the same terms."""
+        first, *others = self.of_all(terms)
+        for name in terms:
+            if any(other[name] != first[name] for other in others):
+                raise PolicyError(
+                    f"The policy cannot be applied: the ranks differ in their {name}. "
+                    "Give every rank the same, and load a saved state on every rank."
+                )
+
+    def totals(self, sums: dict[int, Floats]) -> dict[int, Floats]:
+        """From sums over this rank's part of each gradient, the sums over the whole."""
+        if self._team is None:
+            return sums
+        leads, parameters = self._team.leads, self._target.parameters
+        own = {n: sums[n] for n in sums if leads or shards.is_first_copy(parameters[n])}
+        found: dict[int, Floats] = {}
+        for part in self._team.exchange(own):
+            for number, values in part.items():
+                found[number] = found.get(number, 0) + values
+        return found

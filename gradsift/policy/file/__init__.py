@@ -1,0 +1,1 @@
+"""Reads and writes policy files, and reports what is wrong with one."""

@@ -1,0 +1,1 @@
+"""Kernel times from `torch.profiler`, with their FLOPs and bytes."""

@@ -1,0 +1,162 @@
+"""Kernel timings of one step's backward passes, from `torch.profiler`.
+
+The profiler is on only inside `backward()`, where the user's loop cannot start one of its own.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from gradsift.attach.compat import internals, kineto
+from gradsift.attach.compat.kineto import Event
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.graph.calls import ModuleCalls
+from gradsift.attach.model.target import Target
+from gradsift.profiler.kernels.flops import work
+from gradsift.profiler.timing import products
+from gradsift.records import Kernel
+
+_NODE_PREFIX = "autograd::engine::evaluate_function: "
+
+
+@dataclass
+class _Operator:
+    event: Event
+    #: The autograd node that it ran under.
+    node: Event | None
+    #: Its FLOPs and bytes. An operator for which they are known includes those that it calls.
+    work: tuple[float, float] | None
+    #: Nanoseconds by kernel. On the CPU the operator is its own kernel.
+    kernels: list[tuple[str, int]] = field(default_factory=list)
+
+
+def operators(events: Sequence[Event], on_cuda: bool) -> list[_Operator]:
+    """The operators in order, each with its node and its kernels."""
+    found: list[_Operator] = []
+    by_id: dict[int, _Operator] = {}
+    own_ns: dict[int, int] = defaultdict(int)
+    stack: list[tuple[Event, _Operator]] = []
+    # What comes before the first node only makes the loss's seed, and bears the trace's start-up.
+    first = min((e.start_ns for e in events if e.name.startswith(_NODE_PREFIX)), default=0)
+    on_host = (e for e in events if e.on_host and not e.launched_by and e.start_ns >= first)
+    for event in sorted(on_host, key=lambda e: (e.thread, e.start_ns, -e.end_ns)):
+        while stack and (
+            stack[-1][0].thread != event.thread or stack[-1][0].end_ns <= event.start_ns
+        ):
+            stack.pop()
+        above = stack[-1][1] if stack else None
+        if above is not None and above.work is not None:
+            operator = above
+        else:
+            node = event if event.name.startswith(_NODE_PREFIX) else above.node if above else None
+            found.append(operator := _Operator(event, node, work(event)))
+            own_ns[id(operator)] += event.end_ns - event.start_ns
+            own_ns[id(above)] -= event.end_ns - event.start_ns
+        by_id[event.id] = operator
+        stack.append((event, operator))
+
+    if on_cuda:
+        for event in events:
+            if not event.on_host and event.launched_by in by_id:
+                by_id[event.launched_by].kernels.append((event.name, event.end_ns - event.start_ns))
+    else:
+        for operator in found:
+            name = operator.event.name
+            if "::" in name and "autograd::" not in name and not name.startswith("FSDP::"):
+                operator.kernels.append((name, max(0, own_ns[id(operator)])))
+    return [operator for operator in found if operator.kernels]
+
+
+def _rows(operator: _Operator) -> Iterator[tuple[str, int, tuple[float, float] | None]]:
+    """An operator's work goes to its longest kernel."""
+    longest = max(operator.kernels, key=lambda kernel: kernel[1])
+    for kernel in operator.kernels:
+        yield *kernel, operator.work if kernel is longest else None
+
+
+class KernelStep:
+    def __init__(self, target: Target, clock: Clock) -> None:
+        self.calls = ModuleCalls(target)
+        #: The user's own profiler was in use, so ours did not start.
+        self.stood_aside = False
+        self._target = target
+        self._clock = clock
+        self._on_cuda = target.anchor.is_cuda
+        self._running: Any = None
+        self._operators: list[_Operator] = []
+
+    def remove(self) -> None:
+        self.calls.remove()
+        self._stop()
+
+    def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
+        if internals.in_backward():
+            return None
+        if self.stood_aside or kineto.other_profiler_in_use():
+            self.stood_aside = True
+            return None
+        self._running = kineto.start_profiler(self._on_cuda)
+        return self._collect
+
+    def kernels(self, step: int) -> list[Kernel]:
+        grouped = defaultdict(list)
+        for operator in self._operators:
+            for name, ns, counted in _rows(operator):
+                grouped[self._owner(operator), name].append((ns, counted))
+        kernels = []
+        for (module, name), calls in grouped.items():
+            known = [counted for _, counted in calls if counted is not None]
+            kernels.append(
+                Kernel(
+                    step=step,
+                    layer=None if module is None else self._target.module_names[module],
+                    kernel=name,
+                    calls=len(calls),
+                    total_ms=sum(ns for ns, _ in calls) / 1e6,
+                    flops=float(sum(flops for flops, _ in known)) if known else None,
+                    bytes=float(sum(moved for _, moved in known)) if known else None,
+                )
+            )
+        return kernels
+
+    def add_splits(self, splits: products.Splits, *, probe: bool) -> None:
+        """Time each product's two gradients. With `probe`, convolutions' too."""
+        by_node: dict[int, list[_Operator]] = defaultdict(list)
+        for operator in self._operators:
+            if operator.node is not None and operator.event.name.endswith(
+                ("mm", "convolution_backward")
+            ):
+                by_node[id(operator.node)].append(operator)
+        replayed: dict[str, tuple[float, ...]] = {}
+        for parts in by_node.values():
+            first = parts[0]
+            assert first.node is not None
+            node = first.node.name.removeprefix(_NODE_PREFIX)
+            if node != products.CONVOLUTION:
+                seconds = tuple(sum(ns for _, ns in part.kernels) / 1e9 for part in parts)
+            elif not probe:
+                continue
+            else:
+                alike = str((first.event.shapes, first.event.scalars))
+                if alike not in replayed:
+                    device = self._target.anchor.device
+                    replayed[alike] = products.time_convolution(first.event, self._clock, device)
+                seconds = replayed[alike]
+            splits.add(self._owner(first), node, seconds)
+
+    def _owner(self, operator: _Operator) -> int | None:
+        return None if operator.node is None else self.calls.owner(operator.node.sequence)
+
+    def _stop(self) -> Any:
+        profiler, self._running = self._running, None
+        if profiler is not None:
+            profiler.__exit__(None, None, None)
+        return profiler
+
+    def _collect(self) -> None:
+        self._operators += operators(kineto.profiler_events(self._stop()), self._on_cuda)

@@ -1,0 +1,1 @@
+"""Extra backward passes, on a few steps, that measure Highway-BP."""

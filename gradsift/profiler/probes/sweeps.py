@@ -1,0 +1,88 @@
+"""Which levels of Highway-BP a probe measures, through depth or through time."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+
+from gradsift.attach.device.clock import Clock, Stamp
+from gradsift.highway.agreement import Agreement, EveryGamma
+from gradsift.highway.depth import Chain
+from gradsift.highway.passes import Passes
+from gradsift.highway.replay import Observed, Replay
+from gradsift.highway.sweep import Sweep
+from gradsift.profiler.probes.recurrent_timing import timed
+from gradsift.records import Level, PassTimes, Probe
+
+_GAMMAS = (0.0, 0.2, 0.5, 0.8, 1.0)
+# Where each γ needs passes of its own.
+_FEW_GAMMAS = (0.0, 0.2)
+_DEEPEST = 32
+# Through time a level costs k iterations, so the later ones are spaced out.
+_IN_TIME = (*range(9), 12, 16, 24, _DEEPEST)
+# From the least k on, a sweep ends at this cosine, unless its paths are short enough to finish.
+_SETTLED, _SETTLED_IN_FULL = 0.999, 0.999999
+_LEAST, _SHORT = 3, 6
+
+
+class Sweeps:
+    """Each method gives None if the true gradient is zero or not finite."""
+
+    def __init__(self, clock: Clock, layers: Mapping[str, Collection[int]], *, full: bool) -> None:
+        self._clock = clock
+        self._layers = layers
+        self._full = full
+        self._gammas = _GAMMAS if full else _FEW_GAMMAS
+
+    def through_depth(self, passes: Passes) -> Probe | None:
+        true, whole_ms = timed(self._clock, passes.gradients)
+        agreement = Agreement(true, self._clock, exact=self._full)
+        del true
+        # Only now: that pass has told the in-place adds from the products.
+        chain = Chain(passes, passes.seen.joins)
+        if not chain.joins or not agreement.usable:
+            return None
+        sweep = Sweep(agreement, chain.in_branches, self._layers)
+        if (depths := chain.depths()) is not None:
+            parts = EveryGamma(agreement, depths, chain.above_joins())
+            for k, gradients in enumerate(chain.levels(0.0)):
+                parts.add(gradients)
+                best = max([sweep.add(Level(k, gamma), parts.sums(gamma)) for gamma in _GAMMAS])
+                if self._ends(k, chain.length, best):
+                    break
+        else:
+            last = _DEEPEST
+            for gamma in self._gammas:
+                for k, gradients in enumerate(chain.levels(gamma)):
+                    cosine = sweep.add(Level(k, gamma), agreement.sums(gradients))
+                    if k == last or self._ends(k, chain.length, cosine):
+                        last = k
+                        break
+        probe = sweep.probe("depth", chain.length)
+        return dataclasses.replace(probe, passes=self._pass_times(chain, whole_ms))
+
+    def through_time(
+        self, passes: Passes, calls: Sequence[Observed], recurrent: Collection[int]
+    ) -> Probe | None:
+        replay = Replay(passes, calls)
+        agreement = Agreement(replay.gradients(Level()), self._clock, exact=self._full)
+        if not agreement.usable:
+            return None
+        sweep = Sweep(agreement, recurrent, self._layers)
+        length = max(one.call.length for one in calls)
+        for k in sorted({min(k, length) for k in _IN_TIME}):
+            levels = [Level(k, gamma) for gamma in self._gammas]
+            cosines = [sweep.add(one, agreement.sums(replay.gradients(one))) for one in levels]
+            if self._ends(k, length, max(cosines)):
+                break
+        return sweep.probe("time", length)
+
+    def _ends(self, k: int, length: int, cosine: float) -> bool:
+        settled = cosine >= (_SETTLED_IN_FULL if self._full else _SETTLED)
+        return k >= min(length, _DEEPEST) or (settled and k >= _LEAST and length > _SHORT)
+
+    def _pass_times(self, chain: Chain, whole_ms: float) -> PassTimes:
+        _, input_ms = timed(self._clock, chain.carry)
+        stamps: list[Stamp] = []
+        chain.carry_trunk(lambda: stamps.append(self._clock.stamp()))
+        return PassTimes(whole_ms, input_ms, 1e3 * stamps[-1].since(stamps[0]))

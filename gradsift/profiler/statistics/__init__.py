@@ -1,0 +1,1 @@
+"""Statistics of the gradients and weights, read around each optimizer step."""

@@ -1,0 +1,182 @@
+"""Reads gradients and weights around each update, and turns the readings into series."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from gradsift.attach.compat import shards
+from gradsift.attach.device import tensors
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.device.tensors import Values
+from gradsift.attach.distributed.channel import Team
+from gradsift.attach.lifecycle.pending_step import Draft
+from gradsift.attach.model.attention import Attention, find_attention
+from gradsift.attach.model.target import Target
+from gradsift.profiler.plan import Depth
+from gradsift.profiler.statistics import formulas, heads
+from gradsift.profiler.statistics.formulas import Elements, Result, Segments
+from gradsift.records import MAGNITUDE_BINS, NORM_DECAY, Floats, Integers
+
+# Elements that are worked on together: few enough for the float64 copies to stay in the cache.
+_BATCH = 1 << 15
+
+
+@dataclass
+class _Reading:
+    """Copies, as the optimizer may overwrite `.grad` and the loop may reuse it."""
+
+    depth: Depth
+    numbers: list[int]
+    norms: Callable[[], Floats]
+    scale: Tensor | float
+    gradients: list[Values] = field(default_factory=list)
+    weights_before: list[Values] = field(default_factory=list)
+    weights_after: list[Values] = field(default_factory=list)
+    heads: list[tuple[Attention, Values]] = field(default_factory=list)
+
+
+class Statistics:
+    """Gradient norms are of whole tensors. Unless `exact`, the rest uses a fixed sample of each."""
+
+    def __init__(self, target: Target, clock: Clock, team: Team | None, *, exact: bool) -> None:
+        # The ranks among which the gradients are divided.
+        self._team = team if target.sharded else None
+        self._target = target
+        self._clock = clock
+        self._exact = exact
+        self._width = len(target.parameters)
+        self._sampler = tensors.Sampler(clock, exact=exact)
+        self._attention: list[Attention] | None = None
+        self._reading: _Reading | None = None
+        # Moving averages of the norm, and of its square.
+        self._averages = np.full((2, self._width), np.nan)
+        # Each parameter's last kept gradient, with its step.
+        self._kept: dict[int, tuple[int, Elements]] = {}
+        self._noise = np.zeros((2, self._width))
+
+    def before_update(self, optimizer: int, depth: Depth, draft: Draft) -> None:
+        parameters = self._target.parameters
+        gradients = self._target.gradients(self._target.held_by(optimizer))
+        started = time.perf_counter()
+        norms = tensors.norms(list(gradients.values()), self._clock, exact=self._exact)
+        draft.reading_s += time.perf_counter() - started
+        scale = self._clock.keep(self._target.gradient_scale(optimizer))
+        reading = self._reading = _Reading(depth, list(gradients), norms, scale)
+        if depth >= Depth.KEEP:
+            reading.gradients = [self._sampler.take(gradient) for gradient in gradients.values()]
+        if depth >= Depth.STATISTICS:
+            weights = [parameters[number] for number in gradients]
+            reading.weights_before = [self._sampler.take(weight) for weight in weights]
+            if self._attention is None:  # Only now do lazy modules have their shapes.
+                self._attention = find_attention(self._target)
+            for attention in self._attention:
+                if values := heads.read_heads(attention, gradients, self._sampler, self._clock):
+                    reading.heads.append((attention, values))
+
+    def after_update(self, draft: Draft) -> None:
+        reading, self._reading = self._reading, None
+        if reading is not None:
+            if reading.depth >= Depth.STATISTICS:
+                weights = (self._target.parameters[number] for number in reading.numbers)
+                reading.weights_after = [self._sampler.take(weight) for weight in weights]
+            if self._team is not None:
+                self._share(reading, draft, leads=self._team.leads)
+            draft.jobs.append(lambda done: self._store(reading, done))
+
+    def release(self) -> None:
+        self._kept.clear()
+        self._sampler = tensors.Sampler(self._clock)
+
+    def _share(self, reading: _Reading, draft: Draft, *, leads: bool) -> None:
+        """Turn a reading of this rank's parts into one of the whole tensors."""
+        parameters = self._target.parameters
+        counts = {n: leads or shards.is_first_copy(parameters[n]) for n in reading.numbers}
+        own, counted = reading.norms, np.array([*counts.values()], bool)
+        squares = draft.share(lambda: np.where(counted, own(), 0) ** 2, counts=True)
+        reading.norms = lambda: np.sqrt(squares())
+        for samples in (reading.gradients, reading.weights_before, reading.weights_after):
+            pairs = zip(samples, counts.values(), strict=False)
+            samples[:] = [draft.share(values, counts=flag) for values, flag in pairs]
+        reading.heads = [
+            (attention, draft.share(values, counts=counts[attention.weight]))
+            for attention, values in reading.heads
+        ]
+
+    def _store(self, reading: _Reading, draft: Draft) -> None:
+        scale = float(reading.scale)
+        gradients = [values() for values in reading.gradients]
+        with np.errstate(all="ignore"):
+            self._store_norms(reading.numbers, reading.norms() / scale, draft)
+            if scale != 1:
+                gradients = [_joined([gradient]) / scale for gradient in gradients]
+            for batch in _batches(gradients) if reading.depth >= Depth.STATISTICS else ():
+                self._store_updates(reading, batch, gradients[batch], draft)
+                self._store_pairs(reading.numbers[batch], gradients[batch], draft)
+            for attention, values in reading.heads:
+                heads.store_heads(attention, values, draft, len(self._target.modules))
+        for number, gradient in zip(reading.numbers, gradients, strict=False):
+            self._kept[number] = (draft.step, gradient)
+
+    def _store_norms(self, numbers: list[int], norms: Floats, draft: Draft) -> None:
+        """An average starts at its first value. One that is not finite leaves it as it was."""
+        old, now = self._averages[:, numbers], np.stack([norms, norms**2])
+        new = np.where(np.isnan(old), now, NORM_DECAY * old + (1 - NORM_DECAY) * now)
+        self._averages[:, numbers] = np.where(np.isfinite(now), new, old)
+        draft.row("grad_norm", self._width).set(numbers, norms)
+        draft.row("grad_norm_ema", self._width).set(numbers, self._averages[0, numbers])
+
+    def _store_updates(
+        self, reading: _Reading, batch: slice, gradients: list[Elements], draft: Draft
+    ) -> None:
+        numbers = np.array(reading.numbers[batch])
+        parts, gradient = Segments([len(part) for part in gradients]), _joined(gradients)
+        sizes = np.array(
+            [self._target.parameters[n].numel() for n in reading.numbers[batch]], float
+        )
+        before = _joined([values() for values in reading.weights_before[batch]])
+        after = _joined([values() for values in reading.weights_after[batch]])
+        found = formulas.of_update(parts, gradient, before, after, sizes)
+        self._put(found | {"fisher": Result(self._averages[1, numbers] / sizes)}, numbers, draft)
+        if reading.depth is Depth.HISTOGRAM:
+            shares = formulas.histograms(parts, gradient)
+            rows, bins = shares.nonzero()
+            row = draft.row("histogram", self._width * MAGNITUDE_BINS)
+            row.set(numbers[rows] * MAGNITUDE_BINS + bins, shares[rows, bins])
+
+    def _store_pairs(self, numbers: list[int], gradients: list[Elements], draft: Draft) -> None:
+        pairs = [
+            (number, gradient, kept[1])
+            for number, gradient in zip(numbers, gradients, strict=True)
+            if (kept := self._kept.get(number)) and kept[0] == draft.step - 1
+        ]
+        if pairs:
+            paired, now, last = zip(*pairs, strict=True)
+            parts, columns = Segments([len(part) for part in now]), np.array(paired)
+            found, self._noise[:, columns] = formulas.of_pair(
+                parts, _joined(now), _joined(last), self._noise[:, columns]
+            )
+            self._put(found, columns, draft)
+
+    def _put(self, found: dict[str, Result], numbers: Integers, draft: Draft) -> None:
+        for name, (values, defined) in found.items():
+            row = draft.row(name, self._width)
+            row.values[numbers], row.measured[numbers] = np.where(defined, values, np.nan), defined
+
+
+def _joined(parts: Sequence[Elements]) -> Elements:
+    is_complex = any(part.dtype.kind == "c" for part in parts)
+    return np.concatenate(parts, dtype=complex if is_complex else float)
+
+
+def _batches(parts: Sequence[Elements]) -> Iterator[slice]:
+    start = size = 0
+    for end, part in enumerate(parts, 1):
+        size += len(part)
+        if size >= _BATCH or end == len(parts):
+            yield slice(start, end)
+            start, size = end, 0

@@ -1,0 +1,1 @@
+"""The forward time of each module, and the backward time of each autograd node."""

@@ -1,0 +1,74 @@
+"""How a backward product's time divides between its arguments' gradients."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gradsift.attach.compat.kineto import Event
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.graph.ops import Op
+
+CONVOLUTION = "ConvolutionBackward0"
+#: For each kind of node, the slots whose gradients cost one product each, in the order computed.
+SLOTS = {
+    "AddmmBackward0": (1, 2),
+    "BaddbmmBackward0": (1, 2),
+    "MmBackward0": (1, 0),
+    "BmmBackward0": (1, 0),
+    CONVOLUTION: (0, 1),
+}
+
+
+class Splits:
+    """Measured times of the two products, by module and kind of node."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[tuple[int | None, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
+
+    def add(self, module: int | None, node: str, seconds: Sequence[float]) -> None:
+        total = sum(seconds)
+        if len(seconds) == 2 and total > 0:
+            for part in (0, 1):
+                self._seconds[module, node][part] += seconds[part]
+
+    def shares(self, module: int | None, op: Op) -> tuple[float, ...]:
+        """For each of the op's inputs, its share of the time. Empty if that cannot be divided."""
+        slots = SLOTS.get(op.name, ())
+        if not slots or any(op.slots[slot] is None for slot in slots):
+            return ()
+        # Unmeasured, the two count as equal: they take the same arithmetic.
+        seconds = self._seconds.get((module, op.name), (1.0, 1.0))
+        by_slot = {slot: part / sum(seconds) for slot, part in zip(slots, seconds, strict=True)}
+        live = (slot for slot, below in enumerate(op.slots) if below is not None)
+        return tuple(round(by_slot.get(slot, 0.0), 4) for slot in live)
+
+
+def time_convolution(event: Event, clock: Clock, device: torch.device) -> tuple[float, ...]:
+    """A convolution's two gradients come from one kernel, so each is run again on blank tensors."""
+    dtype = event.dtypes[0]
+    if dtype is None or not all(event.scalars[-1][:2]):
+        return ()
+
+    def blank(position: int) -> Any:
+        shape, strides = event.shapes[position], event.strides[position]
+        if 0 in strides or not math.prod(shape):
+            return torch.zeros(shape, dtype=dtype, device=device)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
+
+    try:
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            arguments = [*map(blank, range(3)), *event.scalars[3:-1]]
+            seconds = []
+            for wanted in ([True, False, False], [False, True, False]):
+                torch.ops.aten.convolution_backward(*arguments, wanted)  # The first call is slow.
+                start = clock.stamp()
+                torch.ops.aten.convolution_backward(*arguments, wanted)
+                seconds.append(clock.stamp().since(start))
+    except RuntimeError:  # Memory is short, so the split stays even.
+        return ()
+    return tuple(seconds)

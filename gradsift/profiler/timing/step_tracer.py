@@ -1,0 +1,121 @@
+"""Puts module and node hooks on the few steps that are traced, and takes them off again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from gradsift.attach.compat import internals
+from gradsift.attach.device.clock import Clock, Timeline
+from gradsift.attach.graph.tracer import Survey
+from gradsift.attach.lifecycle.opening import Sink
+from gradsift.attach.lifecycle.pending_step import Draft
+from gradsift.attach.model.target import Target
+from gradsift.profiler.kernels.kernel_step import KernelStep
+from gradsift.profiler.plan import Tracing
+from gradsift.profiler.timing.products import Splits
+from gradsift.profiler.timing.timed_step import TimedPass, TimedStep
+from gradsift.profiler.timing.typical_step import Parts, TypicalStep
+from gradsift.records import Model
+
+
+class Tracer:
+    def __init__(self, target: Target, clock: Clock, writer: Sink, *, probes: bool) -> None:
+        #: The model as the first step showed it, if that could be traced.
+        self.model: Model | None = None
+        self._target = target
+        self._clock = clock
+        self._writer = writer
+        self._probes = probes
+        self._typical = TypicalStep(target.module_names)
+        self._splits = Splits()
+        self._current: Survey | TimedStep | KernelStep | None = None
+        #: Whether the model's calls and its graph can be seen.
+        self.possible = True
+        if lacking := internals.missing():
+            self._give_up(f"this version of torch lacks {', '.join(lacking)}")
+        if target.anchor.device.type not in ("cpu", "cuda"):
+            writer.note("On this device, times are those of launching the work, not of doing it.")
+
+    @property
+    def timeline(self) -> Timeline | None:
+        """That of the step, if it is a timed one."""
+        return self._current.timeline if isinstance(self._current, TimedStep) else None
+
+    def begin(self, tracing: Tracing | None) -> None:
+        if self._target.compiled:
+            self._give_up("the model is compiled or scripted, and hooks would split its graph")
+        if tracing is None or not self.possible:
+            return
+        if tracing is Tracing.STRUCTURE:
+            self._current = Survey(self._target)
+        else:
+            kind = KernelStep if tracing is Tracing.KERNELS else TimedStep
+            self._current = kind(self._target, self._clock)
+
+    def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
+        if isinstance(self._current, Survey):
+            seen = self._current.add_pass(roots)
+            return None if seen is None else seen.release
+        return None if self._current is None else self._current.on_backward(roots)
+
+    def before_update(self) -> None:
+        if isinstance(self._current, TimedStep):
+            self._current.before_update()
+
+    def end(self, draft: Draft) -> None:
+        """Add the trace to its step."""
+        current = self._current
+        if current is None:
+            return
+        self.remove()
+        draft.columns["traced"] = True
+        if isinstance(current, Survey):
+            self.model = current.model()
+            if not current.passes and not self._target.compiled:
+                self._give_up(
+                    "the first step showed no module call followed by backward(), "
+                    "as happens under torch.compile or with torch.autograd.grad"
+                )
+        elif isinstance(current, KernelStep):
+            if current.stood_aside:
+                self._writer.note("Kernel timings are missing: another torch.profiler was in use.")
+            current.add_splits(self._splits, probe=self._probes)
+            self._probes = False  # Once is enough.
+            draft.jobs.append(lambda done: done.kernels.extend(current.kernels(done.step)))
+        elif current.survey.passes:
+            draft.jobs.append(lambda done: self._store_timings(current, done))
+
+    def remove(self) -> None:
+        if self._current is not None:
+            self._current.remove()
+        self._current = None
+
+    def _store_timings(self, timed: TimedStep, draft: Draft) -> None:
+        passes = timed.store(draft, self._splits)
+        # Where the device lags, our time on the host may have cost it nothing.
+        own = 0.0 if self._clock.lags else draft.overhead_s
+        parts = Parts(
+            step_ms=1e3 * (draft.wall_s() - own),
+            optimizer_ms=1e3 * draft.optimizer_s(),
+            reading_ms=1e3 * draft.reading_s,
+            clipping_ms=1e3 * timed.between_s() if "clipped" in draft.columns else 0.0,
+            hidden_ms=self._hidden_ms(passes, draft.columns.get("communication_ms", 0.0)),
+        )
+        if parts.step_ms > 0:
+            self._typical.add(passes, timed.effects.found(), parts)
+            self._writer.put(self._typical.graph(on_cpu=self._target.anchor.is_cpu))
+
+    def _hidden_ms(self, passes: list[TimedPass], waited_ms: float) -> float:
+        """An estimate: DDP waits for its last bucket, and sends the rest beside the last pass."""
+        spread = self._target.spread
+        if spread is None or spread.engine != "DDP":
+            return 0.0
+        sent = sum(p.nbytes for p in self._target.parameters if p.requires_grad and not p.is_sparse)
+        earlier = max(0.0, sent / max(1, spread.bucket_bytes) - 1)
+        return min(1e3 * sum(passes[-1].seconds), earlier * waited_ms)
+
+    def _give_up(self, reason: str) -> None:
+        self.possible = False
+        self._writer.note(f"There are no layer timings, kernels or branches: {reason}.")

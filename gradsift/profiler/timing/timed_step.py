@@ -1,0 +1,172 @@
+"""Times one step: each module's forward pass, and each node of the backward pass."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from gradsift.attach.device.clock import Clock, Stamp, Timeline
+from gradsift.attach.device.tensors import Sampler
+from gradsift.attach.graph.calls import FORWARD, RECOMPUTE
+from gradsift.attach.graph.ops import Op
+from gradsift.attach.graph.tracer import Pass, Survey
+from gradsift.attach.lifecycle.pending_step import Draft
+from gradsift.attach.model.target import Target
+from gradsift.profiler.timing.branch_effects import BranchEffects
+from gradsift.profiler.timing.products import Splits
+
+# Inside `backward()`, but in no node.
+_ENGINE = "engine"
+
+
+@dataclass(frozen=True)
+class TimedPass:
+    seen: Pass
+    #: For each op, the time from its start to the next one's: that counts adding gradients up
+    #: and freeing activations, which also go when the op is skipped.
+    seconds: list[float]
+    #: For each op, how that time divides among its inputs.
+    shares: list[tuple[float, ...]]
+    #: Each call of a recurrent layer: its ops, and the share of their time that its weights need.
+    unrolled: list[tuple[range, float]]
+
+
+class TimedStep:
+    def __init__(self, target: Target, clock: Clock) -> None:
+        self._target = target
+        self._clock = clock
+        self.timeline = Timeline(clock)
+        # The end of the latest backward pass, then the start of the update.
+        self._between: list[Stamp] = []
+        self.survey = Survey(target, self.timeline)
+        self.calls = self.survey.calls
+        self.effects = BranchEffects(Sampler(clock), self.timeline, target.shield)
+
+    def remove(self) -> None:
+        self.survey.remove()
+
+    def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
+        # The run books the time of this method itself.
+        outer = self.timeline.switch(None)
+        number = len(self.survey.passes)
+        if (seen := self.survey.add_pass(roots)) is None:
+            self.timeline.switch(outer)
+            return None
+        begin = self._target.shield(self._begin)
+        for index, node in enumerate(seen.nodes):
+            seen.handles.append(node.register_prehook(functools.partial(begin, (number, index))))
+        self.effects.watch(seen)
+        self.timeline.switch(_ENGINE)
+
+        def end() -> None:
+            self.timeline.switch(None)
+            seen.release()
+            self.timeline.switch(outer)
+            self._between = [self._clock.stamp()]
+
+        return end
+
+    def before_update(self) -> None:
+        if len(self._between) == 1:
+            self._between.append(self._clock.stamp())
+
+    def between_s(self) -> float:
+        """From the last backward pass to the update."""
+        return self._between[1].since(self._between[0]) if len(self._between) == 2 else 0.0
+
+    def store(self, draft: Draft, splits: Splits) -> list[TimedPass]:
+        """Put each module's own times into the step, once the device has caught up."""
+        totals = self.timeline.totals()
+        draft.overhead_s += totals.get(Timeline.OWN, 0.0)
+        times: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        for module in {call.module for call in self.calls.calls}:
+            times["forward_ms"][module] = totals.get((FORWARD, module), 0.0)
+            # A checkpoint's second forward pass is part of getting the gradient through.
+            times["backward_ms"][module] = totals.get((RECOMPUTE, module), 0.0)
+        passes = []
+        unplaced = totals.get(_ENGINE, 0.0)
+        for number, seen in enumerate(self.survey.passes):
+            owners = self._owners(seen.ops)
+            seconds = [totals.get((number, index), 0.0) for index in range(len(seen.ops))]
+            shares = [splits.shares(*pair) for pair in zip(owners, seen.ops, strict=True)]
+            parts = _weight_parts(seen.ops, shares)
+            unrolled = [
+                (ops, sum(seconds[n] * parts[n] for n in ops) / (sum(seconds[n] for n in ops) or 1))
+                for ops in self._unrolled(seen.ops, owners)
+            ]
+            passes.append(TimedPass(seen, seconds, shares, unrolled))
+            for owner, spent, part in zip(owners, seconds, parts, strict=True):
+                if owner is None:
+                    unplaced += spent
+                else:
+                    times["backward_ms"][owner] += spent
+                    times["weight_grad_ms"][owner] += spent * part
+        for module, spent in times["backward_ms"].items():
+            times["input_grad_ms"][module] = spent - times["weight_grad_ms"][module]
+        self._divide_optimizer(draft, times["optimizer_ms"])
+
+        modules = sorted({module for by_module in times.values() for module in by_module})
+        for name, by_module in times.items():
+            values = [1e3 * by_module[module] for module in modules]
+            draft.row(name, len(self._target.modules)).set(modules, values)
+        draft.columns["backward_ms"] = 1e3 * (sum(times["backward_ms"].values()) + unplaced)
+        draft.columns["unplaced_ms"] = 1e3 * unplaced
+        return passes
+
+    def _begin(self, account: Hashable, gradients: object) -> None:
+        self.timeline.switch(account)
+
+    def _owners(self, ops: Sequence[Op]) -> list[int | None]:
+        owners: list[int | None] = [None] * len(ops)
+        for index, op in enumerate(ops):
+            # A gradient is accumulated on behalf of the module that used the weight.
+            if op.sequence is not None:
+                owners[index] = self.calls.owner(op.sequence)
+            for below in op.inputs:
+                owners[below] = owners[index]
+        return owners
+
+    def _unrolled(self, ops: Sequence[Op], owners: Sequence[int | None]) -> Iterator[range]:
+        made = (
+            None if op.sequence is None else owner for op, owner in zip(ops, owners, strict=True)
+        )
+        start = 0
+        for owner, group in itertools.groupby(made):
+            stop = start + len(list(group))
+            if owner is not None and isinstance(self._target.modules[owner], nn.RNNBase):
+                yield range(start, stop)
+            start = stop
+
+    def _divide_optimizer(self, draft: Draft, by_module: dict[int, float]) -> None:
+        """By elements: one kernel updates many layers, so they cannot be timed apart."""
+        updated = draft.series["grad_norm"].measured.nonzero()[0].tolist()
+        sizes = [self._target.parameters[number].numel() for number in updated]
+        each = draft.optimizer_s() / max(1, sum(sizes))
+        for number, size in zip(updated, sizes, strict=True):
+            by_module[self._target.owners[number]] += size * each
+
+
+def _weight_parts(ops: Sequence[Op], shares: Sequence[tuple[float, ...]]) -> list[float]:
+    """For each op, the share of its time that only weights' gradients need.
+
+    A kernel that gives both kinds at once, as a norm's does, counts as the input's.
+    """
+    is_weight = [False] * len(ops)  # A parameter, or a cast or transpose of one.
+    parts = [0.0] * len(ops)
+    for index, op in reversed(list(enumerate(ops))):
+        weights = [is_weight[below] for below in op.inputs]
+        only_weights = bool(weights) and all(weights)
+        reads_data = op.heavy or None in op.slots or op.name.startswith("Embedding")
+        is_weight[index] = op.parameter is not None or (only_weights and not reads_data)
+        if is_weight[index] or only_weights:
+            parts[index] = 1.0
+        elif shares[index]:
+            parts[index] = sum(
+                s for s, weight in zip(shares[index], weights, strict=True) if weight
+            )
+    return parts

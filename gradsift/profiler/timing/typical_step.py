@@ -1,0 +1,111 @@
+"""Condenses the timed steps into one graph with a typical time for each node."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from gradsift.profiler.timing.timed_step import TimedPass
+from gradsift.records import Floats, Graph, Node
+
+# The latest steps say most about the rest of the run, and a bound keeps memory flat.
+_WINDOW = 15
+# A layer that saves nothing for a backward pass reuses warm memory. On a CPU, four models' forward
+# passes gained 2 to 8% of the backward time that was skipped.
+_FORWARD_RELIEF = 0.04
+
+
+class Parts(NamedTuple):
+    """One step's values for these fields of `Graph`."""
+
+    step_ms: float
+    optimizer_ms: float
+    reading_ms: float
+    clipping_ms: float
+    hidden_ms: float
+
+
+@dataclass(frozen=True)
+class _Sample:
+    #: Tells apart the steps of a model whose graph changes.
+    shape: int
+    ms: Floats
+    parts: Parts
+    effects: dict[int, float]
+
+
+class TypicalStep:
+    def __init__(self, module_names: Sequence[str]) -> None:
+        self._names = module_names
+        self._samples: deque[_Sample] = deque(maxlen=_WINDOW)
+        self._shapes: dict[int, list[TimedPass]] = {}
+
+    def add(self, passes: list[TimedPass], effects: dict[int, float], parts: Parts) -> None:
+        shape = hash(tuple((op.name, op.slots) for one in passes for op in one.seen.ops))
+        ms = 1e3 * np.concatenate([one.seconds for one in passes])
+        self._samples.append(_Sample(shape, ms, parts, effects))
+        self._shapes[shape] = passes
+        self._shapes = {sample.shape: self._shapes[sample.shape] for sample in self._samples}
+
+    def graph(self, *, on_cpu: bool) -> Graph:
+        """The commonest graph among the latest timed steps."""
+        [(shape, _)] = Counter(sample.shape for sample in reversed(self._samples)).most_common(1)
+        samples = [sample for sample in self._samples if sample.shape == shape]
+        parts = Parts(*np.median([sample.parts for sample in samples], axis=0).tolist())
+        # As shares of their own step, so that a machine whose speed drifts does not skew them.
+        shares = np.array([sample.ms / sample.parts.step_ms for sample in samples])
+        ms = np.median(shares, axis=0)
+        # Every pass has a few slow nodes, so the nodes' medians add up to less than a typical one.
+        ms *= parts.step_ms * np.median(shares.sum(axis=1)) / (ms.sum() or 1.0)
+
+        nodes: list[Node] = []
+        for timed in self._shapes[shape]:
+            nodes += self._nodes(timed, ms[: len(timed.seconds)].tolist(), len(nodes))
+            ms = ms[len(timed.seconds) :]
+        effects: dict[str, list[float]] = {}
+        for sample in self._samples:
+            for module, effect in sample.effects.items():
+                effects.setdefault(self._names[module], []).append(effect)
+        return Graph(
+            nodes=tuple(nodes),
+            **parts._asdict(),
+            forward_relief=_FORWARD_RELIEF if on_cpu else 0.0,
+            timed_steps=len(samples),
+            reentrant=any(timed.seen.nested for timed in self._shapes[shape]),
+            effects={name: statistics.median(values) for name, values in effects.items()},
+        )
+
+    def _nodes(self, timed: TimedPass, ms: list[float], first: int) -> Iterator[Node]:
+        """A recurrent call is one node: its thousands of ops would slow every pricing down."""
+        ops = timed.seen.ops
+        cuts = {r.cut: self._names[r.module] for r in timed.seen.residuals}
+        calls = {span.start: (span, part) for span, part in timed.unrolled}
+        inner = {index for span, _ in timed.unrolled for index in span[1:]}
+        places = [first - 1 + n for n in accumulate(i not in inner for i in range(len(ops)))]
+        for index, op in enumerate(ops):
+            if index in calls:
+                span, part = calls[index]
+                inputs = sorted(
+                    {below for n in span for below in ops[n].inputs if below not in span}
+                )
+                weights = [ops[below].parameter is not None for below in inputs]
+                yield Node(
+                    ms=round(sum(ms[n] for n in span), 5),
+                    inputs=tuple(places[below] for below in inputs),
+                    shares=tuple(round(part * one / max(1, sum(weights)), 4) for one in weights),
+                    branch=next((name for cut, name in cuts.items() if cut in span), None),
+                )
+            elif index not in inner:
+                yield Node(
+                    ms=round(ms[index], 5),
+                    inputs=tuple(places[below] for below in op.inputs),
+                    shares=timed.shares[index],
+                    parameter=op.parameter,
+                    branch=cuts.get(index),
+                )
