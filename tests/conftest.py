@@ -92,13 +92,13 @@ def policy():
 def runs_db(tmp_path_factory):
     """A real profile (1), baseline (2) and run with the recommended policy (3). Read only."""
     db = tmp_path_factory.mktemp("runs") / "runs.db"
-    animal, model, optimizer = zoo.start("pre_ln")
+    case, model, optimizer = zoo.start("pre_ln")
     with gradsift.profile(model, optimizer, db=db, name="watched", steps=40) as run:
-        zoo.train(animal, model, optimizer, 40, run)
+        zoo.train(case, model, optimizer, 40, run)
     time_evenly(db)
     policies = {"baseline": gradsift.Policy(format=1, rules=()), "faster": gradsift.recommend(db)}
     for name, chosen in policies.items():
-        animal, model, optimizer = zoo.start("pre_ln")
+        case, model, optimizer = zoo.start("pre_ln")
         with gradsift.apply(model, optimizer, chosen, total_steps=40, db=db, name=name) as run:
-            zoo.train(animal, model, optimizer, 40, run)
+            zoo.train(case, model, optimizer, 40, run)
     return db

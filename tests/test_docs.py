@@ -79,11 +79,11 @@ def readers_db(runs_db, tmp_path_factory):
     """What a reader has after the README, and the runs that the page on trials compares."""
     db = shutil.copy(runs_db, tmp_path_factory.mktemp("docs") / "runs.db")
     for name in ("BASELINE", "POLICY", "CONTROL"):
-        animal, model, optimizer = zoo.start("mlp")
+        case, model, optimizer = zoo.start("mlp")
         plain = gradsift.Policy(format=1, rules=())
         with gradsift.apply(model, optimizer, plain, db=db, name=name) as run:
             for step in range(5):
-                zoo.train(animal, model, optimizer, 1, run)
+                zoo.train(case, model, optimizer, 1, run)
                 run.log(accuracy=step / 4)
     return db
 
@@ -92,23 +92,23 @@ def run_python(code):
     if DISTRIBUTED.search(code):
         compile(code, "snippet", "exec")
         return
-    animal, model, optimizer = zoo.start("pre_ln")
+    case, model, optimizer = zoo.start("pre_ln")
 
     def build(steps, seed):
         return *zoo.start("pre_ln", seed)[1:], None
 
     def step(model, optimizer, schedule):
-        zoo.train(animal, model, optimizer, 1)
+        zoo.train(case, model, optimizer, 1)
         return 1.0
 
     readers_own = {
         "gradsift": gradsift,
         "model": model,
         "optimizer": optimizer,
-        "train": lambda: zoo.train(animal, model, optimizer, STEPS),
+        "train": lambda: zoo.train(case, model, optimizer, STEPS),
         "build": build,
         "step": step,
-        "evaluate": animal.loss,
+        "evaluate": case.loss,
     }
     exec(re.sub(r"total_steps=[\d_]+", f"total_steps={STEPS}", code), readers_own)
 
@@ -117,14 +117,14 @@ def run_policy(text):
     """A policy, or a list of its rules, has to pass `check` and then skip something."""
     Path("snippet.yaml").write_text(f"format: 1\nrules:\n{text}" if text[0] == "-" else text)
     cli("check", "snippet.yaml")
-    animal = zoo.Animal(Hybrid, zoo.tokens)
-    model = animal.new()
+    case = zoo.ModelCase(Hybrid, zoo.tokens)
+    model = case.new()
     optimizer = torch.optim.AdamW(model.parameters())
     with warnings.catch_warnings():
         # So small a model meets the guards, and is not the one that a policy came from.
         warnings.filterwarnings("ignore", ".*(guard|was made for)", gradsift.GradsiftWarning)
         with gradsift.apply(model, optimizer, "snippet.yaml", total_steps=STEPS, db="snippet.db"):
-            zoo.train(animal, model, optimizer, STEPS)
+            zoo.train(case, model, optimizer, STEPS)
     kinds = {rule.kind for rule in gradsift.Policy.load("snippet.yaml").rules}
     # Whether a gradient is ever quiet is up to the data.
     assert set(gradsift.load("snippet.db").frame("skips").rule) >= kinds - {"magnitude"}

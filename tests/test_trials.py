@@ -102,10 +102,10 @@ def test_a_policy_that_diverges_loses(train, policy):
 
 def test_quality_is_unverified_until_a_trial_has_run():
     def train(steps, seed, attach):
-        animal, model, optimizer = zoo.start("pre_ln", seed)
+        case, model, optimizer = zoo.start("pre_ln", seed)
         with attach(model, optimizer) as run:
-            zoo.train(animal, model, optimizer, steps, run)
-        return {"held_out": animal.loss(model)}
+            zoo.train(case, model, optimizer, steps, run)
+        return {"held_out": case.loss(model)}
 
     train(40, 0, gradsift.profile)
     time_evenly()

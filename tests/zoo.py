@@ -133,7 +133,7 @@ def vit():
 
 
 @dataclass(frozen=True)
-class Animal:
+class ModelCase:
     build: Callable
     batch: Callable
     branches: tuple = ()
@@ -156,34 +156,36 @@ def _in_both(block, *ends):
 
 
 ZOO = {
-    "mlp": Animal(mlp, vectors),
-    "resnet": Animal(ResNet, images, _in_both("blocks", "bn2")),
-    "pre_ln": Animal(
+    "mlp": ModelCase(mlp, vectors),
+    "resnet": ModelCase(ResNet, images, _in_both("blocks", "bn2")),
+    "pre_ln": ModelCase(
         lambda: GPT(VOCABULARY, LENGTH, 16, 2), tokens, _in_both("blocks", "attn.proj", "mlp.down")
     ),
-    "post_ln": Animal(PostNorm, tokens, _in_both("encoder.layers", "self_attn", "linear2")),
-    "gru": Animal(lambda: Recurrent(nn.GRU), tokens),
-    "lstm": Animal(lambda: Recurrent(nn.LSTM), tokens),
-    "gpt2": Animal(gpt2, tokens, _in_both("transformer.h", "attn.c_proj", "mlp.c_proj")),
-    "llama": Animal(llama, tokens, _in_both("model.layers", "self_attn.o_proj", "mlp.down_proj")),
-    "bert": Animal(
+    "post_ln": ModelCase(PostNorm, tokens, _in_both("encoder.layers", "self_attn", "linear2")),
+    "gru": ModelCase(lambda: Recurrent(nn.GRU), tokens),
+    "lstm": ModelCase(lambda: Recurrent(nn.LSTM), tokens),
+    "gpt2": ModelCase(gpt2, tokens, _in_both("transformer.h", "attn.c_proj", "mlp.c_proj")),
+    "llama": ModelCase(
+        llama, tokens, _in_both("model.layers", "self_attn.o_proj", "mlp.down_proj")
+    ),
+    "bert": ModelCase(
         bert, tokens, _in_both("bert.encoder.layer", "attention.output.dense", "output.dense")
     ),
-    "vit": Animal(vit, images, _in_both("vit.layers", "attention.o_proj", "mlp.fc2")),
+    "vit": ModelCase(vit, images, _in_both("vit.layers", "attention.o_proj", "mlp.fc2")),
 }
-RESIDUAL = [name for name, animal in ZOO.items() if animal.branches]
+RESIDUAL = [name for name, case in ZOO.items() if case.branches]
 
 
 def start(name, seed=0, lr=1e-3):
-    """An animal, a fresh model of it, and an optimizer."""
+    """A case, a fresh model of it, and an optimizer."""
     model = ZOO[name].new(seed)
     return ZOO[name], model, torch.optim.AdamW(model.parameters(), lr)
 
 
-def train(animal, model, optimizer, steps, run=None):
+def train(case, model, optimizer, steps, run=None):
     for _ in range(steps):
         optimizer.zero_grad()
-        loss = animal.loss(model)
+        loss = case.loss(model)
         loss.backward()
         optimizer.step()
         if run is not None:

@@ -13,7 +13,7 @@ from plotly.offline import get_plotlyjs
 
 from gradsift.dashboard.figures.base import CONFIG
 from gradsift.dashboard.pages import RUN_PAGES
-from gradsift.dashboard.run_cache import View
+from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.dashboard.ui.links import Links
@@ -28,7 +28,7 @@ _DRAW = """for (const place of document.querySelectorAll("[data-figure]")) {
 
 
 def report(data: RunData) -> str:
-    view, canvas = View(data), Canvas({}, Links(), offline=True)
+    view, canvas = CachedRun(data), Canvas({}, Links(), offline=True)
     content: list[Any] = [html.Div(widgets.run_title(data.info), className="run-title")]
     for page in RUN_PAGES.values():
         if page.offline and data.info.kind in page.kinds:

@@ -21,7 +21,7 @@ from gradsift.store import Database, catalogue, pick, read_run
 _KEPT = 9
 
 
-class View:
+class CachedRun:
     """One run at one moment. Each page works out only the parts that it shows."""
 
     def __init__(self, data: RunData) -> None:
@@ -58,12 +58,12 @@ class View:
         return summarize_kernels(self.data)
 
 
-class Library:
+class RunCache:
     def __init__(self, db: Database) -> None:
         self.db = db
         self._lock = threading.Lock()
         # Each with the run's mark when it was read.
-        self._views: OrderedDict[int, tuple[Hashable, View]] = OrderedDict()
+        self._views: OrderedDict[int, tuple[Hashable, CachedRun]] = OrderedDict()
         self._verdicts: dict[int, tuple[Hashable, str]] = {}
         self._marks: dict[RunInfo, Hashable] = {}
 
@@ -72,13 +72,13 @@ class Library:
         self._marks = marks = catalogue(self.db)
         return list(marks)
 
-    def view(self, run: int | str) -> View:
+    def view(self, run: int | str) -> CachedRun:
         marks = catalogue(self.db)
         info = pick(list(marks), run, None, self.db)
         with self._lock:
             mark, view = self._views.get(info.id, (None, None))
             if view is None or mark != marks[info]:
-                view = View(read_run(self.db, info.id, known=view.data if view else None))
+                view = CachedRun(read_run(self.db, info.id, known=view.data if view else None))
             self._views[info.id] = (marks[info], view)
             self._views.move_to_end(info.id)
             if len(self._views) > _KEPT:

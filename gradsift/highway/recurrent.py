@@ -20,14 +20,14 @@ _ALIGNED = 64
 
 
 @dataclass
-class Dial:
+class MutableLevel:
     """Read at each backward pass, so that one graph can give its gradient at any level."""
 
     level: Level
 
 
 def run(
-    call: Recurrence, dial: Dial, dropout: Callable[[Tensor], Tensor] | None = None
+    call: Recurrence, dial: MutableLevel, dropout: Callable[[Tensor], Tensor] | None = None
 ) -> tuple[Tensor, ...]:
     """What `call.stock()` returns. Each layer runs alone, as the backward pass needs its output."""
     x = call.x.transpose(0, 1) if call.batch_first else call.x
@@ -69,7 +69,9 @@ class _Layer(torch.autograd.Function):
     """Its tensors are the input, time first, then the first states, then the weights."""
 
     @staticmethod
-    def forward(ctx: Any, dial: Dial, shape: Recurrence, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, dial: MutableLevel, shape: Recurrence, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         call = shape.on(tensors)
         results = _without_graph(call)
         ctx.dial, ctx.shape = dial, shape
@@ -108,7 +110,7 @@ def _gradients(
     call: Recurrence,
     hidden: tuple[Tensor, ...],
     received: tuple[Tensor, ...],
-    dial: Dial,
+    dial: MutableLevel,
     wanted: tuple[bool, ...],
 ) -> list[Tensor | None]:
     # Half precision would lose the small terms of the long sums.

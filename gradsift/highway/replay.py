@@ -67,7 +67,7 @@ def observe(layer: str, call: Recurrence, outputs: Sequence[Tensor], random: Ten
 class Replay:
     def __init__(self, passes: Passes, calls: Sequence[Observed]) -> None:
         self._passes = passes
-        self._dial = recurrent.Dial(Level())
+        self._dial = recurrent.MutableLevel(Level())
         self._calls = [(one, *self._replica(one)) for one in reversed(calls)]
         self._outputs = [edge for one in calls for edge in one.outputs if self._live(edge)]
         self._leaves = {n: get_gradient_edge(leaf) for n, leaf in passes.parameters.items()}

@@ -13,12 +13,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradsift.attach.compat import engines, internals
-from gradsift.attach.compat.patches import BACKWARD, Tap
+from gradsift.attach.compat.patches import BACKWARD, FunctionPatch
 from gradsift.attach.hooks.modules import ModuleListener
 from gradsift.attach.model.target import Modules
 from gradsift.errors import GradsiftError
 
-_CREATION = Tap(Optimizer, "__init__")
+_CREATION = FunctionPatch(Optimizer, "__init__")
 
 
 class Finder:

@@ -64,7 +64,7 @@ class Script:
         self._job = Job(self.policy, self.db, self.name, self.steps)
         self._job.start(model, optimizers, self.total_steps, self.start_step)
         assert self._job.run is not None
-        self._listener = self._job.run._target.shield(self._log_loss)
+        self._listener = self._job.run._target.error_handler(self._log_loss)
         BACKWARD.listen(self._listener)
 
     def _log_loss(self, *args: Any, **kwargs: Any) -> None:

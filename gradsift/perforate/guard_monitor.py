@@ -12,16 +12,16 @@ from gradsift.attach.device.clock import Clock
 from gradsift.attach.device.tensors import Sampler
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.model.target import Target
-from gradsift.perforate.rank_sync import Accord
-from gradsift.policy.guards import Brakes
+from gradsift.perforate.rank_sync import RankSync
+from gradsift.policy.guards import GuardState
 
 # Elements of each gradient. The guards look for gross changes, so a few are enough.
 _SAMPLE = 256
 
 
-class Vitals:
-    def __init__(self, target: Target, clock: Clock, accord: Accord, names: list[str]) -> None:
-        self._accord = accord
+class GuardMonitor:
+    def __init__(self, target: Target, clock: Clock, rank_sync: RankSync, names: list[str]) -> None:
+        self._rank_sync = rank_sync
         self._target = target
         self._clock = clock
         self._names = names
@@ -49,7 +49,7 @@ class Vitals:
             self._losses.append(self._latest)
         self._latest = None
 
-    def read(self, brakes: Brakes, step: int, *, skipping: bool) -> None:
+    def read(self, brakes: GuardState, step: int, *, skipping: bool) -> None:
         """On a device this waits for the backward pass."""
         gradients = self._target.gradients(range(len(self._names)))
         samples = {number: self._sampler.take(gradient) for number, gradient in gradients.items()}
@@ -61,12 +61,12 @@ class Vitals:
                 values = np.abs(sample()).astype(float)
                 spread = gradients[number].numel() / len(values)
                 sums[number] = spread * np.array([np.count_nonzero(values), values @ values])
-            sums = self._accord.totals(sums)
+            sums = self._rank_sync.totals(sums)
         parameters, names = self._target.parameters, self._names
         brakes.read_density({names[n]: (float(sums[n][0]), parameters[n].numel()) for n in sums})
         # Another optimizer's gradients may still carry a scaler's factor.
         first = set(self._target.held_by(0))
         square = sum(float(sums[number][1]) for number in sums if number in first)
         brakes.read_norm(step, math.sqrt(square) / scale, skipping=skipping)
-        by_step = zip(*self._accord.of_all(losses), strict=False)
+        by_step = zip(*self._rank_sync.of_all(losses), strict=False)
         brakes.read_losses(step, [sum(each) / len(each) for each in by_step], skipping=skipping)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.graph.ops import Backward
-from gradsift.attach.graph.tracer import Survey
+from gradsift.attach.graph.tracer import GraphTracer
 from gradsift.attach.hooks.activations import ActivationWatch
 from gradsift.attach.hooks.recurrent import Recurrence, RecurrenceWatch
 from gradsift.attach.model.target import Target
@@ -20,13 +20,13 @@ from gradsift.highway.agreement import Agreement
 from gradsift.highway.depth import Chain
 from gradsift.highway.passes import Gradients, Passes
 from gradsift.highway.sweep import Sweep
-from gradsift.perforate.rank_sync import Accord
+from gradsift.perforate.rank_sync import RankSync
 from gradsift.policy import Highway
-from gradsift.policy.resolved import Fitted
+from gradsift.policy.resolved import ResolvedRule
 from gradsift.policy.rules import CHECK_EVERY, MAX_K, is_exact
 from gradsift.records import Level, Probe, label
 
-_Rule = Fitted[Highway]
+_Rule = ResolvedRule[Highway]
 
 
 class Highways:
@@ -34,7 +34,7 @@ class Highways:
         self,
         target: Target,
         clock: Clock,
-        accord: Accord,
+        rank_sync: RankSync,
         caution: Callable[[str], None],
         note: Callable[[str], None],
     ) -> None:
@@ -44,7 +44,7 @@ class Highways:
         self.checks: list[Probe] = []
         self._target = target
         self._clock = clock
-        self._accord = accord
+        self._rank_sync = rank_sync
         # With several ranks, what this one asks for. All rise together at the step's end.
         self._asked: dict[int, int] = {}
         self._checking: list[_Rule] = []
@@ -52,13 +52,13 @@ class Highways:
         self._note = note
         self._watch = RecurrenceWatch(target, self._on_call, self._on_declined)
         self._step = 0
-        self._dials: dict[str, recurrent.Dial] = {}
+        self._dials: dict[str, recurrent.MutableLevel] = {}
         self._deep: _Rule | None = None
         self._due: list[_Rule] = []
         # The layers that took part in this step, and for recurrent ones their sequences' length.
         self._taken: dict[str, int] = {}
         self._seen: set[str] = set()
-        self._graph: tuple[Survey, ActivationWatch] | None = None
+        self._graph: tuple[GraphTracer, ActivationWatch] | None = None
 
     def arm(self, rules: Sequence[_Rule], step: int) -> None:
         """Until the next call, so that a checkpoint's recomputation agrees."""
@@ -70,7 +70,7 @@ class Highways:
             return
         self._dials = {}
         for fitted in rules:
-            dial = recurrent.Dial(self._level(fitted))
+            dial = recurrent.MutableLevel(self._level(fitted))
             self._dials |= dict.fromkeys(fitted.recurrent or (), dial)
         self._watch.arm(self._dials)
         truncating = [fitted for fitted in rules if not is_exact(fitted.rule)]
@@ -82,7 +82,7 @@ class Highways:
         ]
         self._checking = list(self._due)
         if self._deep is not None or self._due:
-            self._graph = Survey(self._target), ActivationWatch(self._target.shield)
+            self._graph = GraphTracer(self._target), ActivationWatch(self._target.error_handler)
 
     def taken(self) -> frozenset[str]:
         """At an update: the layers whose backward pass was Highway-BP's."""
@@ -92,8 +92,8 @@ class Highways:
         return frozenset(self._taken)
 
     def end_step(self) -> None:
-        if self._checking and self._accord.together:
-            asked, self._asked = self._accord.of_all(self._asked), {}
+        if self._checking and self._rank_sync.together:
+            asked, self._asked = self._rank_sync.of_all(self._asked), {}
             for fitted in self._checking:
                 self._rise(fitted, max(one.get(fitted.number, 0) for one in asked))
 
@@ -101,8 +101,8 @@ class Highways:
         """What this returns is called when the pass ends."""
         if self._graph is None or (self._deep is None and not self._due):
             return None
-        survey, activations = self._graph
-        if (seen := survey.add_pass(backward.roots)) is None:
+        graph_tracer, activations = self._graph
+        if (seen := graph_tracer.add_pass(backward.roots)) is None:
             return None
         try:
             if not backward.plain:
@@ -119,11 +119,11 @@ class Highways:
                 )
             passes = Passes(backward, seen)
             with passes.unseen(activations), self._buffers_kept():
-                return self._prepare(passes, survey)
+                return self._prepare(passes, graph_tracer)
         finally:
             seen.release()
 
-    def _prepare(self, passes: Passes, survey: Survey) -> Callable[[], None] | None:
+    def _prepare(self, passes: Passes, graph_tracer: GraphTracer) -> Callable[[], None] | None:
         for fitted in [fitted for fitted in self._due if fitted.recurrent]:
             self._check_in_time(fitted, passes)
         if (deep := self._deep) is None:
@@ -131,10 +131,12 @@ class Highways:
         seen = passes.seen
         if seen.handles:  # They need a pass to tell the in-place adds from the products.
             Chain(passes, seen.joins).carry()
-        chain = Chain(passes, [j for j in seen.joins if deep.matches(survey.name_of(seen, j))])
+        chain = Chain(
+            passes, [j for j in seen.joins if deep.matches(graph_tracer.name_of(seen, j))]
+        )
         if not chain.joins:
             return None
-        self._taken |= {survey.name_of(seen, join): 0 for join in chain.joins}
+        self._taken |= {graph_tracer.name_of(seen, join): 0 for join in chain.joins}
         if deep in self._due:
             levels = enumerate(chain.levels(deep.rule.gamma))
             self._check(deep, passes.gradients(), levels, chain.in_branches, chain.length)
@@ -180,7 +182,7 @@ class Highways:
             if cosine >= wanted or k >= min(most, length):
                 break
         self.checks.append(sweep.probe("time" if fitted.recurrent else "depth", length))
-        if self._accord.together:
+        if self._rank_sync.together:
             self._asked[fitted.number] = k
         else:
             self._rise(fitted, k)

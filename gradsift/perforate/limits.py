@@ -9,7 +9,7 @@ import torch
 from gradsift.attach.compat import engines, internals
 from gradsift.attach.model.target import Target
 from gradsift.policy import Highway, Policy
-from gradsift.policy.resolved import Fit, uses_shares
+from gradsift.policy.resolved import ResolvedPolicy, uses_shares
 from gradsift.policy.rules import Intermittent, is_exact
 
 HIDDEN = (
@@ -22,14 +22,14 @@ _UNEVEN = "under Join a rank may stop early, and the ranks decide together; even
 
 def check(target: Target, policy: Policy, total_steps: int | None) -> None:
     """Raises `PolicyError`, with every problem that shows before the first step."""
-    fit = Fit(policy, target.describe(), total_steps or 0)
+    fit = ResolvedPolicy(policy, target.describe(), total_steps or 0)
     fit.refuse([*_problems(target, fit, total_steps), *late(target)] if policy.rules else [])
 
 
 def late(target: Target) -> list[str]:
     """The problems that may also arise after attaching."""
-    if target.spread is not None:
-        return [_UNEVEN] if target.spread.uneven else []
+    if target.parallelism is not None:
+        return [_UNEVEN] if target.parallelism.uneven else []
     if engines.world_size() > 1:
         return [
             "there are several processes, but the model is under neither DDP nor FSDP2 alone; "
@@ -38,7 +38,7 @@ def late(target: Target) -> list[str]:
     return []
 
 
-def _problems(target: Target, fit: Fit, total_steps: int | None) -> Iterator[str]:
+def _problems(target: Target, fit: ResolvedPolicy, total_steps: int | None) -> Iterator[str]:
     if total_steps is None and uses_shares(fit.policy):
         yield (
             "it counts in shares of the run (the guards default to 10%); "
@@ -52,29 +52,31 @@ def _problems(target: Target, fit: Fit, total_steps: int | None) -> Iterator[str
         yield "LBFGS moves parameters that have no gradient; use another optimizer"
     if lacking := internals.missing():
         yield f"this torch lacks {', '.join(lacking)}; upgrade gradsift"
-    if target.spread is not None:
-        yield from _under_engine(target, target.spread, fit)
+    if target.parallelism is not None:
+        yield from _under_engine(target, target.parallelism, fit)
 
 
-def _under_engine(target: Target, spread: engines.Spread, fit: Fit) -> Iterator[str]:
+def _under_engine(
+    target: Target, parallelism: engines.Parallelism, fit: ResolvedPolicy
+) -> Iterator[str]:
     rules = fit.policy.rules
     truncating = [one for one in fit.of_kind(Highway) if not is_exact(one.rule)]
     checking = any(one.rule.min_cosine is not None for one in truncating)
     repeats = checking or any(one.recurrent is None for one in truncating)
     repeated = "highway through residual joins, or with min_cosine, repeats the backward pass"
-    if spread.engine == "FSDP2":
+    if parallelism.engine == "FSDP2":
         if repeats:
             yield f"{repeated}, and FSDP2 frees the weights after one; use DDP, or k: exact"
         if any(isinstance(rule, Intermittent) and rule.fill == "stale" for rule in rules):
             yield "under FSDP2 a stale gradient is sharded, and the state is not; use fill: none"
         return
     masks = not all(isinstance(rule, Highway) for rule in rules)
-    if spread.static_graph and (masks or repeats):
+    if parallelism.static_graph and (masks or repeats):
         yield (
             "DDP's static_graph allows neither skipping nor extra passes; "
             "wrap the model with find_unused_parameters=True in its place"
         )
-    elif masks and not spread.finds_unused:
+    elif masks and not parallelism.finds_unused:
         yield (
             "DDP waits for a gradient from every parameter; "
             "wrap the model with find_unused_parameters=True"

@@ -14,10 +14,10 @@ from gradsift.attach.device.clock import Clock
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.model.target import Target
 from gradsift.perforate.filling import Filler
-from gradsift.perforate.guard_monitor import Vitals
-from gradsift.perforate.rank_sync import Accord
+from gradsift.perforate.guard_monitor import GuardMonitor
+from gradsift.perforate.rank_sync import RankSync
 from gradsift.policy import History, Policy, Schedule, Skipped
-from gradsift.policy.guards import READ_EVERY, Brakes
+from gradsift.policy.guards import READ_EVERY, GuardState
 from gradsift.policy.rules import is_exact
 from gradsift.records import Model
 
@@ -43,17 +43,17 @@ class Memory:
     history: History
     #: From optimizers that updated after that step was planned.
     late: list[Norms]
-    brakes: Brakes
+    brakes: GuardState
     losses: list[float]
     stale: dict[int, Tensor]
 
 
-class Pacer:
+class StepPlanner:
     def __init__(
         self,
         target: Target,
         clock: Clock,
-        accord: Accord,
+        rank_sync: RankSync,
         policy: Policy,
         total_steps: int,
         caution: Callable[[str], None],
@@ -62,7 +62,7 @@ class Pacer:
         self.schedule = Schedule(policy, model, total_steps)
         self._target = target
         self._clock = clock
-        self._accord = accord
+        self._rank_sync = rank_sync
         self._policy = policy
         self._total_steps = total_steps
         self._caution = caution
@@ -71,8 +71,10 @@ class Pacer:
         self._rests: dict[str, tuple[int, int]] = {}
         self._unread: list[Callable[[], Norms]] = []
         self._late: list[Norms] = []
-        self._brakes = Brakes()
-        self._vitals = Vitals(target, clock, accord, [one.name for one in model.parameters])
+        self._brakes = GuardState()
+        self._guard_monitor = GuardMonitor(
+            target, clock, rank_sync, [one.name for one in model.parameters]
+        )
         self._filler = Filler(target)
         self._told: set[str] = set()
         guards = policy.guards
@@ -104,15 +106,15 @@ class Pacer:
 
     def on_backward(self, backward: Backward) -> None:
         if self._guarded:
-            self._vitals.on_backward(backward)
+            self._guard_monitor.on_backward(backward)
 
     def before_update(self, optimizer: int, step: int, in_force: Skipped) -> None:
         """The skipped parameters have no gradients. This reads the others', then fills in."""
         if optimizer == 0 and self._guarded:
-            self._vitals.end_step()
+            self._guard_monitor.end_step()
             first = self.schedule.first_step
             if step % READ_EVERY == 0 or step == first - 1:
-                self._vitals.read(self._brakes, step, skipping=step >= first)
+                self._guard_monitor.read(self._brakes, step, skipping=step >= first)
         if wanted := self.schedule.to_read(step):
             held = (number for number in self._target.held_by(optimizer) if number in wanted)
             self._read_norms(optimizer, step, self._target.gradients(held))
@@ -123,21 +125,21 @@ class Pacer:
         history = copy.deepcopy(self._history)
         history.rests = dict(self._rests)
         brakes = self._brakes.model_copy(deep=True)
-        losses = self._vitals.losses
+        losses = self._guard_monitor.losses
         return Memory(history, self._fetched(), brakes, losses, dict(self._filler.kept))
 
     def recall(self, memory: Memory) -> None:
         self._history, self._late, self._brakes = memory.history, memory.late, memory.brakes
-        self._vitals.losses = memory.losses
+        self._guard_monitor.losses = memory.losses
         self._filler.kept = memory.stale
 
     def _read_norms(self, optimizer: int, step: int, gradients: dict[int, Tensor]) -> None:
         numbers = list(gradients)
         norms = tensors.norms(list(gradients.values()), self._clock, exact=False)
         scale = self._clock.keep(self._target.gradient_scale(optimizer))
-        if self._accord.together:  # Now, as one rank alone may ask for the state.
+        if self._rank_sync.together:  # Now, as one rank alone may ask for the state.
             self._clock.stamp().wait()
-            squares = self._accord.totals(dict(zip(numbers, norms() ** 2, strict=True)))
+            squares = self._rank_sync.totals(dict(zip(numbers, norms() ** 2, strict=True)))
             whole = np.sqrt([*squares.values()])
             numbers, norms = list(squares), lambda: whole
         self._unread.append(

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from gradsift.attach.compat import shards
-from gradsift.attach.distributed.channel import Team
+from gradsift.attach.distributed.channel import RankChannel
 from gradsift.attach.model.target import Target
 from gradsift.errors import PolicyError
 from gradsift.records import Floats
@@ -18,17 +18,17 @@ from gradsift.records import Floats
 _T = TypeVar("_T")
 
 
-class Accord:
+class RankSync:
     """Every rank calls the same methods in the same order. In one process they change nothing."""
 
-    def __init__(self, target: Target, team: Team | None) -> None:
-        self.together = team is not None
+    def __init__(self, target: Target, channel: RankChannel | None) -> None:
+        self.together = channel is not None
         self._target = target
-        self._team = team
+        self._channel = channel
 
     def of_all(self, value: _T) -> list[_T]:
         """Each rank's, in order."""
-        return [value] if self._team is None else self._team.exchange(value)
+        return [value] if self._channel is None else self._channel.exchange(value)
 
     def confirm(self, terms: Mapping[str, object]) -> None:
         """Raises on every rank unless they all have the same terms."""
@@ -42,12 +42,12 @@ class Accord:
 
     def totals(self, sums: dict[int, Floats]) -> dict[int, Floats]:
         """From sums over this rank's part of each gradient, the sums over the whole."""
-        if self._team is None:
+        if self._channel is None:
             return sums
-        leads, parameters = self._team.leads, self._target.parameters
+        leads, parameters = self._channel.leads, self._target.parameters
         own = {n: sums[n] for n in sums if leads or shards.is_first_copy(parameters[n])}
         found: dict[int, Floats] = {}
-        for part in self._team.exchange(own):
+        for part in self._channel.exchange(own):
             for number, values in part.items():
                 found[number] = found.get(number, 0) + values
         return found

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from gradsift.advisor.analysis.savings import Savings
 from gradsift.attach.compat import internals
 from gradsift.attach.compat.patches import BACKWARD
-from gradsift.attach.distributed.channel import Team
+from gradsift.attach.distributed.channel import RankChannel
 from gradsift.attach.graph.ops import Backward
-from gradsift.attach.graph.tracer import Survey
-from gradsift.attach.lifecycle.opening import Sink, open_run
-from gradsift.attach.lifecycle.pending_step import Draft
+from gradsift.attach.graph.tracer import GraphTracer
+from gradsift.attach.lifecycle.opening import AnyWriter, open_run
+from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.lifecycle.run import Run
 from gradsift.attach.model.target import Modules, Optimizers, Target
 from gradsift.errors import GradsiftError, say, warn, whole_number
@@ -23,9 +23,9 @@ from gradsift.perforate import limits, state
 from gradsift.perforate.dropping import Dropper
 from gradsift.perforate.freezing import Freezer
 from gradsift.perforate.highways import Highways
-from gradsift.perforate.planner import Pacer
-from gradsift.perforate.rank_sync import Accord
-from gradsift.perforate.skip_recorder import Ledger
+from gradsift.perforate.planner import StepPlanner
+from gradsift.perforate.rank_sync import RankSync
+from gradsift.perforate.skip_recorder import SkipRecorder
 from gradsift.perforate.state import Structure
 from gradsift.policy import Policy
 from gradsift.policy.schema import as_policy, to_text
@@ -66,8 +66,8 @@ def apply(
     limits.check(target, policy, total_steps)
     AppliedRun._refuse_second(target)
     text = to_text(policy, "json")
-    writer, team = open_run(target, db, "apply", name, planned_steps=total_steps, policy=text)
-    return AppliedRun(target, writer, team, policy, total_steps or 0, start_step)
+    writer, channel = open_run(target, db, "apply", name, planned_steps=total_steps, policy=text)
+    return AppliedRun(target, writer, channel, policy, total_steps or 0, start_step)
 
 
 def _has_stepped(optimizer: Optimizer) -> bool:
@@ -81,14 +81,14 @@ class AppliedRun(Run):
     def __init__(
         self,
         target: Target,
-        writer: Sink,
-        team: Team | None,
+        writer: AnyWriter,
+        channel: RankChannel | None,
         policy: Policy,
         total_steps: int,
         start_step: int,
     ) -> None:
-        super().__init__(target, writer, team, start_step)
-        self._accord = Accord(target, team)
+        super().__init__(target, writer, channel, start_step)
+        self._rank_sync = RankSync(target, channel)
         self._total_steps = total_steps
         self._attached.append(self)
         self._policy = policy
@@ -98,23 +98,25 @@ class AppliedRun(Run):
         self._freezer = Freezer(target)
         self._dropper = Dropper(target)
         self._model = target.describe()
-        self._highways = Highways(target, self._clock, self._accord, self._caution, writer.note)
-        self._ledger = Ledger(self._model)
+        self._highways = Highways(target, self._clock, self._rank_sync, self._caution, writer.note)
+        self._skip_recorder = SkipRecorder(self._model)
         self._structure: Structure | None = None
-        self._survey = Survey(target) if policy.rules else None
-        self._pacer = Pacer(target, self._clock, self._accord, policy, total_steps, self._caution)
+        self._graph_tracer = GraphTracer(target) if policy.rules else None
+        self._planner = StepPlanner(
+            target, self._clock, self._rank_sync, policy, total_steps, self._caution
+        )
         self._savings = Savings()
         self._skipping: set[int] = set()
         #: Told the number of steps done, in place of the closing line. A trial shows its own.
         self._progress: Callable[[int], None] | None = None
-        self._planned = self._pacer.plan(start_step)
+        self._planned = self._planner.plan(start_step)
         # The plan of the latest backward pass. A second optimizer updates after the step has ended.
         self._in_force = self._planned
         self._arm()
 
     def state_dict(self) -> dict[str, Any]:
         """What `load_state_dict` needs to resume bit for bit. Save it with the optimizer's."""
-        memory, risen = self._pacer.memory(), self._highways.risen
+        memory, risen = self._planner.memory(), self._highways.risen
         return state.save(self._open.step, self._structure, memory, risen, self._model)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -124,25 +126,25 @@ class AppliedRun(Run):
         step, structure, memory, risen = state.restore(state_dict, self._target.describe())
         if structure is not None and self._policy.rules:
             self._adopt(structure)
-        self._pacer.recall(memory)
+        self._planner.recall(memory)
         self._highways.risen = risen
         self._resumed = True
         self._open.step, self._open.started = step, self._clock.stamp()
-        self._in_force = self._planned = self._pacer.plan(step)
+        self._in_force = self._planned = self._planner.plan(step)
         self._arm()
 
     def _pause(self) -> None:
         """Between two steps: stand aside while another run trains in this process."""
         BACKWARD.stop(self._backward_listener)
-        self._gaps.remove()
+        self._data_wait_timer.remove()
         self._disarm()
 
     def _resume(self) -> None:
         self._arm()
         BACKWARD.listen(self._backward_listener)
         self._open.started = self._clock.stamp()
-        self._open.gaps.clear()
-        self._gaps.open(self._open.gaps)
+        self._open.data_waits.clear()
+        self._data_wait_timer.open(self._open.data_waits)
 
     @classmethod
     def _refuse_second(cls, target: Target) -> None:
@@ -153,14 +155,14 @@ class AppliedRun(Run):
                 )
 
     def _on_backward(self, backward: Backward) -> Callable[[], None] | None:
-        if self._target.spread and self._target.spread.meets_in_forward:
-            self._muster()  # Now, as FSDP2 hangs in a pass that ranks disagree about.
+        if self._target.parallelism and self._target.parallelism.meets_in_forward:
+            self._join()  # Now, as FSDP2 hangs in a pass that ranks disagree about.
         self._in_force = self._planned
-        seen = None if self._survey is None else self._survey.add_pass(backward.roots)
+        seen = None if self._graph_tracer is None else self._graph_tracer.add_pass(backward.roots)
         outermost = not internals.in_backward()
         if outermost:
             self._freezer.before_backward()
-            self._pacer.on_backward(backward)
+            self._planner.on_backward(backward)
         unhook = self._highways.on_backward(backward) if outermost else None
 
         def end() -> None:
@@ -174,24 +176,24 @@ class AppliedRun(Run):
 
         return end
 
-    def _on_mustered(self) -> None:
+    def _on_joined(self) -> None:
         saved = self.state_dict()
         for own in ("losses", "stale"):
             del saved[own]
         rules = self._policy.seed, self._policy.guards, self._policy.rules
         terms = {"policy": repr(rules), "total_steps": self._total_steps}
-        self._accord.confirm(terms | {"first step": saved["step"], "state": repr(saved)})
+        self._rank_sync.confirm(terms | {"first step": saved["step"], "state": repr(saved)})
 
-    def _on_alone(self, team: Team) -> None:
+    def _on_alone(self, channel: RankChannel) -> None:
         if self._policy.rules:
-            self._pacer.schedule.fit.refuse([limits.ALONE])
-        super()._on_alone(team)
+            self._planner.schedule.fit.refuse([limits.ALONE])
+        super()._on_alone(channel)
 
-    def _before_update(self, optimizer: int, draft: Draft) -> None:
+    def _before_update(self, optimizer: int, pending: PendingStep) -> None:
         if self._policy.rules and (problems := limits.late(self._target)):
-            self._pacer.schedule.fit.refuse(problems)
-        if self._survey is not None:
-            self._finish_survey(self._survey)
+            self._planner.schedule.fit.refuse(problems)
+        if self._graph_tracer is not None:
+            self._finish_graph_tracer(self._graph_tracer)
         if not self._begun:
             self._begun = True
             if self._policy.rules and not self._resumed:
@@ -201,19 +203,21 @@ class AppliedRun(Run):
         for branch in self._model.branches or ():
             if branch.name in self._in_force.dropped:
                 self._discard(branch.parameters)
-        self._pacer.before_update(optimizer, draft.step, self._in_force)
+        self._planner.before_update(optimizer, pending.step, self._in_force)
 
-    def _after_update(self, optimizer: int, draft: Draft) -> None:
+    def _after_update(self, optimizer: int, pending: PendingStep) -> None:
         if optimizer == 0:
-            draft.skips = self._ledger.skips(draft.step, self._in_force, self._highways.taken())
-            draft.probes = self._highways.checks
-            draft.columns["held_by"] = ",".join(sorted(self._in_force.held_by)) or None
-            if draft.skips:
-                self._skipping.add(draft.step)
+            pending.skips = self._skip_recorder.skips(
+                pending.step, self._in_force, self._highways.taken()
+            )
+            pending.probes = self._highways.checks
+            pending.columns["held_by"] = ",".join(sorted(self._in_force.held_by)) or None
+            if pending.skips:
+                self._skipping.add(pending.step)
             self._highways.end_step()
-            self._pacer.take_in()
-            self._planned = self._pacer.plan(draft.step + 1)
-            self._arm(draft.step + 1)
+            self._planner.take_in()
+            self._planned = self._planner.plan(pending.step + 1)
+            self._arm(pending.step + 1)
 
     def _on_stored(self, step: Step) -> None:
         self._savings.add(step, skipped=step.step in self._skipping)
@@ -224,7 +228,9 @@ class AppliedRun(Run):
     def _end(self, status: Status) -> None:
         first_time = not self._ended
         super()._end(status)
-        speaks = self._policy.rules and not self._progress and (not self._team or self._team.leads)
+        speaks = (
+            self._policy.rules and not self._progress and (not self._channel or self._channel.leads)
+        )
         if first_time and status == "finished" and speaks:
             say(f"run {self.id} ({self.name}): {self._savings.sentence()}")
 
@@ -235,7 +241,7 @@ class AppliedRun(Run):
 
     def _detach(self) -> None:
         self._attached.remove(self)
-        self._stop_survey()
+        self._stop_graph_tracer()
         self._disarm()
 
     def _disarm(self) -> None:
@@ -256,12 +262,12 @@ class AppliedRun(Run):
         for number in parameters:
             self._target.parameters[number].grad = None
 
-    def _finish_survey(self, survey: Survey) -> None:
-        if self._target.compiled or not survey.passes:
-            self._pacer.schedule.fit.refuse([limits.HIDDEN])
+    def _finish_graph_tracer(self, graph_tracer: GraphTracer) -> None:
+        if self._target.compiled or not graph_tracer.passes:
+            self._planner.schedule.fit.refuse([limits.HIDDEN])
         # A model's path may depend on its batch.
-        seen = self._accord.of_all(
-            Structure(survey.model(), frozenset(survey.feeding_checkpoints()))
+        seen = self._rank_sync.of_all(
+            Structure(graph_tracer.model(), frozenset(graph_tracer.feeding_checkpoints()))
         )
         self._adopt(
             Structure(seen[0].model, frozenset[int]().union(*(one.feeding for one in seen)))
@@ -269,23 +275,23 @@ class AppliedRun(Run):
         self._open.columns["traced"] = True
 
     def _adopt(self, structure: Structure) -> None:
-        self._pacer.refit(structure.model)
-        self._stop_survey()
+        self._planner.refit(structure.model)
+        self._stop_graph_tracer()
         self._structure, self._model = structure, structure.model
-        self._ledger = Ledger(structure.model)
+        self._skip_recorder = SkipRecorder(structure.model)
         self._writer.put(structure.model)
-        for caution in self._pacer.schedule.fit.cautions():
+        for caution in self._planner.schedule.fit.cautions():
             self._caution(caution)
-        if not structure.feeding.isdisjoint(self._pacer.schedule.freezable):
+        if not structure.feeding.isdisjoint(self._planner.schedule.freezable):
             self._caution(
                 "Frozen layers feed a reentrant checkpoint, so their gradients are computed and "
                 "then discarded. Checkpoint with use_reentrant=False to save that time."
             )
 
-    def _stop_survey(self) -> None:
-        survey, self._survey = self._survey, None
-        if survey is not None:
-            survey.remove()
+    def _stop_graph_tracer(self) -> None:
+        graph_tracer, self._graph_tracer = self._graph_tracer, None
+        if graph_tracer is not None:
+            graph_tracer.remove()
 
     def _check_fresh(self) -> None:
         if any(_has_stepped(optimizer) for optimizer in self._target.optimizers):

@@ -13,7 +13,7 @@ from gradsift.records import Flags, Model, Skip
 _Members = Collection[int | str]
 
 
-class Ledger:
+class SkipRecorder:
     def __init__(self, model: Model) -> None:
         self._parameters = model.parameters
         self._modules = {name: number for number, name in enumerate(model.modules)}

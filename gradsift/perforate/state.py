@@ -16,7 +16,7 @@ from torch import Tensor
 from gradsift.errors import GradsiftError
 from gradsift.perforate.planner import Memory
 from gradsift.policy import History
-from gradsift.policy.guards import Brakes
+from gradsift.policy.guards import GuardState
 from gradsift.records import Branch, Model
 
 
@@ -51,7 +51,7 @@ class _Saved(BaseModel):
     norms: dict[str, tuple[float, float, float]]
     rests: dict[str, tuple[int, int]]
     late: list[tuple[int, dict[str, float]]]
-    brakes: Brakes
+    brakes: GuardState
     losses: list[float]
     stale: dict[str, Tensor]
     #: By a `highway` rule's place in the file: the k that it has risen to.

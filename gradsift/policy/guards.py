@@ -17,7 +17,7 @@ READ_EVERY = 10
 _NORM_BLOWN, _NORM_GROWTH = 10.0, 1.5
 
 
-class Brakes(BaseModel):
+class GuardState(BaseModel):
     """The guards' state, which goes into a checkpoint as it is."""
 
     #: Why `backoff` has ended all skipping, if it has.

@@ -20,7 +20,7 @@ _R = TypeVar("_R")
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted(Generic[_R_co]):
+class ResolvedRule(Generic[_R_co]):
     """One rule, with what it takes: all that it matches and no later rule of its kind does."""
 
     rule: _R_co
@@ -39,7 +39,7 @@ class Fitted(Generic[_R_co]):
     def acts(self, step: int) -> bool:
         return self.start <= step < self.end
 
-    def matches(self: Fitted[Rule], name: str) -> bool:
+    def matches(self: ResolvedRule[Rule], name: str) -> bool:
         return _matches(self.rule, [name])
 
 
@@ -53,7 +53,7 @@ def uses_shares(policy: Policy) -> bool:
     return any(isinstance(point, float) and point > 0 for point in points)
 
 
-class Fit:
+class ResolvedPolicy:
     """While the model's branches are unknown, `branch_drop` rules take none."""
 
     def __init__(self, policy: Policy, model: Model, total_steps: int) -> None:
@@ -68,9 +68,9 @@ class Fit:
         )
         self.rules = list(self._fit_rules())[::-1]
         self._freezes = self.of_kind(Freeze)
-        self._frozen: dict[tuple[Fitted[Freeze], ...], frozenset[int]] = {}
+        self._frozen: dict[tuple[ResolvedRule[Freeze], ...], frozenset[int]] = {}
 
-    def of_kind(self, kind: type[_R]) -> list[Fitted[_R]]:
+    def of_kind(self, kind: type[_R]) -> list[ResolvedRule[_R]]:
         return [fitted for fitted in self.rules if isinstance(fitted.rule, kind)]  # type: ignore[misc]
 
     def frozen_at(self, step: int) -> frozenset[int]:
@@ -127,7 +127,7 @@ class Fit:
     def _step_of(self, point: int | float) -> int:
         return point if isinstance(point, int) else round(point * self._total_steps)
 
-    def _fit_rules(self) -> Iterator[Fitted[Rule]]:
+    def _fit_rules(self) -> Iterator[ResolvedRule[Rule]]:
         """From the last, since within a kind the last matching rule wins."""
         taken: dict[str, set[int | str]] = {}
         for number, rule in reversed(list(enumerate(self.policy.rules, 1))):
@@ -152,7 +152,7 @@ class Fit:
             end = math.inf if rule.until is None else self._step_of(rule.until)
             start = asked if is_exact(rule) else max(self.warmup, asked)
             taking = frozenset(parameters), tuple(branches), recurrent
-            yield Fitted(rule, number, asked, start, end, *taking)
+            yield ResolvedRule(rule, number, asked, start, end, *taking)
 
     def _highway_problems(self) -> Iterator[str]:
         highways = self.of_kind(Highway)
@@ -166,7 +166,7 @@ class Fit:
             if not {*highway.branches, *(highway.recurrent or ())}.isdisjoint(drop.branches):
                 yield overlap(highway.number, drop.number)
 
-    def _unmatched(self, fitted: Fitted[Rule]) -> Iterator[str]:
+    def _unmatched(self, fitted: ResolvedRule[Rule]) -> Iterator[str]:
         rule, model = fitted.rule, self.model
         names = all_names(model)
         unknown = unmatched((*rule.layers, *rule.exclude), names)
@@ -186,7 +186,7 @@ class Fit:
             hint = f"the nearest are {near}" if takers else "none was found in this model"
             yield f"rule {fitted.number}: {pattern!r} covers no {what}; {hint}"
 
-    def _cautions_of(self, fitted: Fitted[Rule]) -> Iterator[str]:
+    def _cautions_of(self, fitted: ResolvedRule[Rule]) -> Iterator[str]:
         rule, number = fitted.rule, fitted.number
         if rule.after is not None and fitted.asked < fitted.start:
             yield f"The warmup guard holds rule {number} back until step {self.warmup}."

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from gradsift.policy.history import History
-from gradsift.policy.resolved import Fit, Fitted
+from gradsift.policy.resolved import ResolvedPolicy, ResolvedRule
 from gradsift.policy.rules import Fisher, Magnitude, Periodic
 from gradsift.records import Floats
 
@@ -32,7 +32,7 @@ class Resting:
     #: Whether the `min_gap` guard applies.
     spaced: ClassVar[bool] = True
 
-    def __init__(self, fitted: Fitted[Any], fit: Fit) -> None:
+    def __init__(self, fitted: ResolvedRule[Any], fit: ResolvedPolicy) -> None:
         self.fitted = fitted
         self.kind: str = fitted.rule.kind
         self.stale: bool = fitted.rule.fill == "stale"
@@ -73,7 +73,7 @@ class Resting:
 
 
 class _Periodic(Resting):
-    fitted: Fitted[Periodic]
+    fitted: ResolvedRule[Periodic]
 
     def due(self, step: int) -> bool:
         return super().due(step) and (step + 1) % self.fitted.rule.skip_every == 0
@@ -83,7 +83,7 @@ class _Periodic(Resting):
 
 
 class _Magnitude(Resting):
-    fitted: Fitted[Magnitude]
+    fitted: ResolvedRule[Magnitude]
 
     def wanted(self, step: int, history: History) -> list[Layer]:
         with np.errstate(over="ignore"):
@@ -105,7 +105,7 @@ class _Magnitude(Resting):
 
 
 class _Fisher(Resting):
-    fitted: Fitted[Fisher]
+    fitted: ResolvedRule[Fisher]
     spaced = False
 
     def due(self, step: int) -> bool:
@@ -126,7 +126,7 @@ class _Fisher(Resting):
         history.read_fisher(numbers, norms)
 
 
-def resting_rules(fit: Fit) -> list[Resting]:
+def resting_rules(fit: ResolvedPolicy) -> list[Resting]:
     kinds: dict[str, type[Resting]] = {
         "periodic": _Periodic,
         "magnitude": _Magnitude,

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradsift.policy.history import History
-from gradsift.policy.resolved import Fit, Fitted
+from gradsift.policy.resolved import ResolvedPolicy, ResolvedRule
 from gradsift.policy.resting import Layer, Resting, resting_rules
 from gradsift.policy.rules import BranchDrop, Highway, is_exact
 from gradsift.policy.schema import Policy
@@ -36,7 +36,7 @@ class Skipped:
     #: The guards that held a rule back.
     held_by: frozenset[str] = frozenset()
     #: The `highway` rules that act.
-    highways: tuple[Fitted[Highway], ...] = ()
+    highways: tuple[ResolvedRule[Highway], ...] = ()
 
     @property
     def approximate(self) -> bool:
@@ -66,7 +66,7 @@ class Schedule:
     """A policy fitted to a model and a run's length. Raises `PolicyError` if it does not fit."""
 
     def __init__(self, policy: Policy, model: Model, total_steps: int) -> None:
-        self.fit = Fit(policy, model, total_steps)
+        self.fit = ResolvedPolicy(policy, model, total_steps)
         self.fit.refuse()
         self._policy = policy
         self._model = model

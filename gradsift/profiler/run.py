@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 from gradsift import advisor
 from gradsift.attach.compat import shards
-from gradsift.attach.distributed.channel import Team
+from gradsift.attach.distributed.channel import RankChannel
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.hooks.errors import reraise_if_users
-from gradsift.attach.lifecycle.opening import Sink, open_run
-from gradsift.attach.lifecycle.pending_step import Draft
+from gradsift.attach.lifecycle.opening import AnyWriter, open_run
+from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.lifecycle.run import Run
 from gradsift.attach.model.target import Modules, Optimizers, Target
 from gradsift.errors import GradsiftError, say, warn, whole_number
@@ -23,7 +23,7 @@ from gradsift.profiler.probes.probed_step import ProbedStep
 from gradsift.profiler.statistics.clipping import Clips
 from gradsift.profiler.statistics.collector import Statistics
 from gradsift.profiler.statistics.pretrained import with_history
-from gradsift.profiler.timing.step_tracer import Tracer
+from gradsift.profiler.timing.step_tracer import StepTracer
 from gradsift.records import Status, Step
 from gradsift.store import Location, Writer, read_run
 
@@ -66,9 +66,9 @@ def profile(
     if detail not in typing.get_args(Detail):
         raise GradsiftError(f"detail must be 'light', 'standard' or 'full', not {detail!r}.")
     target = Target(model, optimizer)
-    writer, team = open_run(target, db, "profile", name, planned_steps=steps, detail=detail)
+    writer, channel = open_run(target, db, "profile", name, planned_steps=steps, detail=detail)
     watched = range(start_step, start_step + steps)
-    return ProfileRun(target, writer, team, watched, detail, probes=probes)
+    return ProfileRun(target, writer, channel, watched, detail, probes=probes)
 
 
 class _StopError(Exception):
@@ -79,20 +79,20 @@ class ProfileRun(Run):
     def __init__(
         self,
         target: Target,
-        writer: Sink,
-        team: Team | None,
+        writer: AnyWriter,
+        channel: RankChannel | None,
         steps: range,
         detail: Detail,
         *,
         probes: bool,
     ) -> None:
-        target.shield.strict = False
-        super().__init__(target, writer, team, steps.start)
+        target.error_handler.strict = False
+        super().__init__(target, writer, channel, steps.start)
         # Ranks that each read a part of the gradients have to read alike, step for step.
-        divided = team is not None and target.sharded
+        divided = channel is not None and target.sharded
         self._needs_true_step = divided
         self._plan = Plan(detail, len(steps), may_thin=not divided)
-        self._leads = team is None or team.leads
+        self._leads = channel is None or channel.leads
         # Under DDP the first rank has all the gradients, and the others only keep time.
         self._reads = self._leads or divided
         self._steps = steps
@@ -101,10 +101,10 @@ class ProfileRun(Run):
         self._probed: ProbedStep | None = None
         self._broke = False
         self._described = False
-        self._statistics = Statistics(target, self._clock, team, exact=self._full)
-        self._tracer = Tracer(target, self._clock, writer, probes=probes)
+        self._statistics = Statistics(target, self._clock, channel, exact=self._full)
+        self._tracer = StepTracer(target, self._clock, writer, probes=probes)
         self._faults = Faults()
-        self._clips = Clips(target, self._clock, team, self._guarded)
+        self._clips = Clips(target, self._clock, channel, self._guarded)
         self._guarded(self._start)
 
     def _start(self) -> None:
@@ -119,7 +119,7 @@ class ProfileRun(Run):
         if not self._leads:
             return
         self._tracer.begin(self._plan.tracing(step))
-        self._traffic.timeline = self._tracer.timeline
+        self._comm_timer.timeline = self._tracer.timeline
         if self._probes and self._plan.probes(step) and self._tracer.possible:
             model = self._tracer.model or self._target.describe()
             if model.recurrent or model.joins != ():
@@ -131,27 +131,27 @@ class ProfileRun(Run):
             self._probed.on_backward(backward)
         return self._tracer.on_backward(backward.roots)
 
-    def _before_update(self, optimizer: int, draft: Draft) -> None:
-        relay = self._outbox.relay
-        if self._target.sharded and relay is not None and relay.broken:
+    def _before_update(self, optimizer: int, pending: PendingStep) -> None:
+        gatherer = self._queue.gatherer
+        if self._target.sharded and gatherer is not None and gatherer.broken:
             raise _StopError(
                 f"another rank stopped profiling, or used other options. {_EVERY_RANK}"
             )
         self._tracer.before_update()
-        self._clips.add_to(draft)
-        if optimizer not in draft.updated and self._reads:
-            depth = self._plan.depth(draft.step - self._steps.start)
-            self._statistics.before_update(optimizer, depth, draft)
+        self._clips.add_to(pending)
+        if optimizer not in pending.updated and self._reads:
+            depth = self._plan.depth(pending.step - self._steps.start)
+            self._statistics.before_update(optimizer, depth, pending)
 
-    def _after_update(self, optimizer: int, draft: Draft) -> None:
-        self._statistics.after_update(draft)
+    def _after_update(self, optimizer: int, pending: PendingStep) -> None:
+        self._statistics.after_update(pending)
         if optimizer != 0 or not self._leads:
             return
-        self._tracer.end(draft)
+        self._tracer.end(pending)
         probed, self._probed = self._probed, None
-        if probed is not None and (note := probed.end(draft)):
+        if probed is not None and (note := probed.end(pending)):
             self._writer.note(note)
-        draft.columns |= self._faults.since_last()
+        pending.columns |= self._faults.since_last()
         if not self._described:
             # Lazy parameters have their sizes by now, and the model may have moved.
             model = self._tracer.model or self._target.describe()
@@ -159,8 +159,8 @@ class ProfileRun(Run):
             self._writer.put(with_history(model, self._target))
             self._writer.set_device(self._target.device_name())
             self._described = True
-        if draft.step + 1 in self._steps:
-            self._begin(draft.step + 1 - self._steps.start)
+        if pending.step + 1 in self._steps:
+            self._begin(pending.step + 1 - self._steps.start)
 
     def _on_stored(self, step: Step) -> None:
         if note := self._plan.observe(step):
@@ -169,10 +169,10 @@ class ProfileRun(Run):
     def _wants(self, step: int) -> bool:
         return step in self._steps
 
-    def _on_alone(self, team: Team) -> None:
+    def _on_alone(self, channel: RankChannel) -> None:
         if self._target.sharded:
             raise _StopError(f"not every rank is profiling. {_EVERY_RANK}")
-        super()._on_alone(team)
+        super()._on_alone(channel)
 
     def _on_error(self, error: Exception) -> None:
         why = f" on an error of its own ({type(error).__name__}: {error})"
@@ -180,7 +180,7 @@ class ProfileRun(Run):
         message = f"The profiler stopped at step {self._open.step}{why}. Training is not affected."
         self._broke = True
         self._writer.note(message)
-        self._target.shield(self._end)("finished")
+        self._target.error_handler(self._end)("finished")
         warn(message)
 
     def _detach(self) -> None:

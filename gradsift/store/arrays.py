@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from gradsift.records import Flags, Level, PassTimes, Probe, Race, Row, Series
+from gradsift.records import Flags, Level, PassTimes, Probe, RecurrentTiming, Row, Series
 
 
 def pack_flags(flags: Flags) -> bytes:
@@ -71,6 +71,6 @@ def unpack_probe(row: Any) -> Probe:
         layers=tuple(body["layers"]),
         cosine=cosine,
         relative_error=error,
-        races=tuple(Race(**race) for race in body["races"]),
+        races=tuple(RecurrentTiming(**race) for race in body["races"]),
         passes=body["passes"] and PassTimes(**body["passes"]),
     )

@@ -18,12 +18,12 @@ from gradsift.policy import Freeze, Schedule, Skipped
 from gradsift.store import locate, read_run
 from tests import zoo
 from tests.timings import evenly_timed
-from tests.zoo import ZOO, Animal
+from tests.zoo import ZOO, ModelCase
 
 
-def profiled(animal, model, optimizer, steps=30, **options):
+def profiled(model_case, model, optimizer, steps=30, **options):
     with gradsift.profile(model, optimizer, **options):
-        zoo.train(animal, model, optimizer, steps)
+        zoo.train(model_case, model, optimizer, steps)
     return read_run(locate(None))
 
 
@@ -32,7 +32,7 @@ def deep():
     return nn.Sequential(nn.Linear(12, 64), *layers, nn.Linear(64, 4))
 
 
-DEEP = Animal(deep, zoo.vectors)
+DEEP = ModelCase(deep, zoo.vectors)
 
 
 @pytest.fixture(scope="module")
@@ -61,9 +61,9 @@ def test_fine_tuning_gets_an_early_growing_prefix_that_apply_accepts(pretrained)
     frozen = [layer for rule in policy.rules for layer in rule.layers]
     assert frozen == list(data.model.layers[: len(frozen)]) and "19" not in frozen
     assert "unverified" in policy.reason and "the usual 0.01" in policy.reason
-    animal, model, optimizer = fine_tuning(pretrained, 1e-5)
+    model_case, model, optimizer = fine_tuning(pretrained, 1e-5)
     with gradsift.apply(model, optimizer, policy, total_steps=100):
-        zoo.train(animal, model, optimizer, 100)
+        zoo.train(model_case, model, optimizer, 100)
     skips = gradsift.load().frame("skips")
     assert (set(skips["layer"]), skips["step"].min()) == (set(frozen), 3)
 
@@ -99,9 +99,9 @@ def test_a_bolder_goal_saves_no_less_and_every_policy_applies(name):
     for one, goal in zip(advice, GOALS.values(), strict=True):
         assert all(w.harm_against_control <= goal.limit for w in one.weighed if w.chosen)
         assert {"magnitude", "fisher"} <= {w.rules for w in one.weighed}
-    animal, model, optimizer = zoo.start(name)
+    model_case, model, optimizer = zoo.start(name)
     with gradsift.apply(model, optimizer, advice[-1].policy, total_steps=20):
-        zoo.train(animal, model, optimizer, 20)
+        zoo.train(model_case, model, optimizer, 20)
     assert bool(len(gradsift.load().frame("skips"))) == bool(saved[-1])
 
 
@@ -184,11 +184,11 @@ def test_a_profile_that_cannot_support_a_policy_says_why(options, message):
 
 
 def test_a_nan_gradient_is_stored_found_and_stops_any_rule():
-    animal, model, optimizer = zoo.start("pre_ln")
+    model_case, model, optimizer = zoo.start("pre_ln")
     with gradsift.profile(model, optimizer):
-        zoo.train(animal, model, optimizer, 3)
+        zoo.train(model_case, model, optimizer, 3)
         model.tokens.weight.register_hook(lambda gradient: gradient * math.nan)
-        zoo.train(animal, model, optimizer, 22)
+        zoo.train(model_case, model, optimizer, 22)
     norms = gradsift.load().frame("gradients").query("layer == 'tokens'")["grad_norm"]
     assert np.isnan(norms).tolist() == [False] * 3 + [True] * 22
     report = advisor.report(read_run(locate(None)))
@@ -199,11 +199,11 @@ def test_a_nan_gradient_is_stored_found_and_stops_any_rule():
 
 
 def test_a_layers_statistics_are_those_of_its_parameters_as_one_vector():
-    animal, model, optimizer = zoo.start("mlp")
+    model_case, model, optimizer = zoo.start("mlp")
     flat = nn.utils.parameters_to_vector
     with gradsift.profile(model, optimizer, detail="full"):
         before = flat(model[0].parameters()).double()
-        zoo.train(animal, model, optimizer, 1)
+        zoo.train(model_case, model, optimizer, 1)
     gradient = flat(p.grad for p in model[0].parameters()).double()
     change = flat(model[0].parameters()).double() - before
     data = read_run(locate(None))
@@ -218,9 +218,9 @@ def test_a_layers_statistics_are_those_of_its_parameters_as_one_vector():
 
 
 def test_a_layer_that_earns_nothing_is_wholly_redundant():
-    animal, model, _ = zoo.start("mlp")
+    model_case, model, _ = zoo.start("mlp")
     groups = [{"params": model[0].parameters()}, {"params": model[2:].parameters(), "lr": 0}]
-    report = advisor.report(profiled(animal, model, torch.optim.SGD(groups, 0.1)))
+    report = advisor.report(profiled(model_case, model, torch.optim.SGD(groups, 0.1)))
     assert [(s.progress, s.redundancy) for s in report.layers] == [(1, 0), (0, 1), (0, 1)]
 
 

@@ -29,9 +29,9 @@ CASES = [
 ]
 
 
-def nodes_run(animal, model, optimizer):
+def nodes_run(case, model, optimizer):
     optimizer.zero_grad()
-    loss = animal.loss(model)
+    loss = case.loss(model)
     with profile() as traced:
         loss.backward()
     optimizer.step()
@@ -40,17 +40,17 @@ def nodes_run(animal, model, optimizer):
 
 @pytest.mark.parametrize(("name", "rule"), CASES)
 def test_the_nodes_that_it_expects_to_save_are_those_that_stop_running(name, rule, policy):
-    animal, model, optimizer = zoo.start(name)
+    case, model, optimizer = zoo.start(name)
     with gradsift.profile(model, optimizer):
-        zoo.train(animal, model, optimizer, 3)
+        zoo.train(case, model, optimizer, 3)
     data = read_run(locate(None))
     unit = tuple(dataclasses.replace(node, ms=1.0, shares=()) for node in data.graph.nodes)
     graph = dataclasses.replace(data.graph, nodes=unit, optimizer_ms=0.0, forward_relief=0.0)
     [expected] = saved_ms([Schedule(policy(rule), data.model, 1).at(0)], data.model, graph)
 
-    animal, model, optimizer = zoo.start(name)
+    case, model, optimizer = zoo.start(name)
     with gradsift.apply(model, optimizer, policy(rule, warmup=2)):
-        counts = [nodes_run(animal, model, optimizer) for _ in range(3)]
+        counts = [nodes_run(case, model, optimizer) for _ in range(3)]
     assert counts[0] == len(unit)
     assert counts[0] - counts[2] == expected > 0
 

@@ -18,18 +18,18 @@ from tests import zoo
 from tests.profiler import test_loops
 from tests.profiler.test_tracing import Clock, Slow
 from tests.timings import evenly_timed
-from tests.zoo import ZOO, Animal
+from tests.zoo import ZOO, ModelCase
 
 
 def findings():
     return advisor.report(read_run(locate(None))).findings
 
 
-def watch(animal, model, optimizer, steps=31, before=lambda step: None):
+def watch(case, model, optimizer, steps=31, before=lambda step: None):
     with gradsift.profile(model, optimizer):
         for step in range(steps):
             before(step)
-            zoo.train(animal, model, optimizer, 1)
+            zoo.train(case, model, optimizer, 1)
 
 
 def the(kind):
@@ -45,7 +45,7 @@ def alarms():
 @pytest.mark.parametrize("name", ZOO)
 @pytest.mark.parametrize("recipe", ["adam", "sgd", "warm-up"])
 def test_healthy_runs_raise_no_alarm(name, recipe):
-    animal, model, optimizer = zoo.start(name, lr=3e-3)
+    case, model, optimizer = zoo.start(name, lr=3e-3)
     if recipe == "sgd":
         optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
 
@@ -53,18 +53,18 @@ def test_healthy_runs_raise_no_alarm(name, recipe):
         if recipe == "warm-up":
             optimizer.param_groups[0]["lr"] = 1e-3 * step / 500
 
-    watch(animal, model, optimizer, 61, warm_up)
+    watch(case, model, optimizer, 61, warm_up)
     assert alarms() == []
 
 
 @pytest.mark.parametrize("name", ["resnet", "pre_ln"])
 def test_branches_that_start_at_zero_are_normal(name):
-    animal, model, optimizer = zoo.start(name)
-    for branch in animal.branches:
+    case, model, optimizer = zoo.start(name)
+    for branch in case.branches:
         for parameter in model.get_submodule(branch).parameters():
             nn.init.zeros_(parameter)
     watch(
-        animal,
+        case,
         model,
         optimizer,
         before=lambda n: optimizer.param_groups[0].update(lr=1e-4 * min(n, 10)),
@@ -73,10 +73,10 @@ def test_branches_that_start_at_zero_are_normal(name):
 
 
 def test_a_key_bias_with_no_true_gradient_is_normal():
-    animal, model, _ = zoo.start("bert")
+    case, model, _ = zoo.start("bert")
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name.endswith("bias"))
-    watch(animal, model, torch.optim.Adam(p for p in model.parameters() if p.requires_grad))
+    watch(case, model, torch.optim.Adam(p for p in model.parameters() if p.requires_grad))
     assert alarms() == []
 
 
@@ -88,13 +88,13 @@ def test_a_scalers_overflow_is_normal(name):
 
 @pytest.mark.parametrize("clip", [False, True])
 def test_exploding(clip):
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     with gradsift.profile(model, optimizer):
         for step in range(20):
             if step == 12:
                 model[2].weight.register_hook(lambda gradient: gradient * 1e4)
             optimizer.zero_grad()
-            animal.loss(model).backward()
+            case.loss(model).backward()
             if clip:
                 nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
@@ -106,45 +106,43 @@ def test_vanishing():
         layers = [part for _ in range(12) for part in (nn.Linear(12, 12), nn.Sigmoid())]
         return nn.Sequential(*layers, nn.Linear(12, 4))
 
-    animal = Animal(sigmoids, zoo.vectors)
-    model = animal.new()
-    watch(animal, model, torch.optim.SGD(model.parameters(), 0.01))
+    case = ModelCase(sigmoids, zoo.vectors)
+    model = case.new()
+    watch(case, model, torch.optim.SGD(model.parameters(), 0.01))
     severity, layers, first_step = the("vanishing")
     assert (severity, layers[:3], first_step) == ("warning", ("0", "2", "4"), 0)
     assert "20" not in layers
 
 
 def test_dead():
-    animal, model, optimizer = zoo.start("resnet")
+    case, model, optimizer = zoo.start("resnet")
     kill = model.blocks[1].bn1.bias.data.fill_
-    watch(animal, model, optimizer, before=lambda step: step == 7 and kill(-100))
+    watch(case, model, optimizer, before=lambda step: step == 7 and kill(-100))
     assert the("dead") == ("warning", ("blocks.1.conv1", "blocks.1.bn1", "blocks.1.conv2"), 7)
 
 
 def test_no_gradient():
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     model[1].register_forward_hook(lambda module, args, output: output.detach())
-    watch(animal, model, optimizer)
+    watch(case, model, optimizer)
     assert the("no_gradient") == ("warning", ("0",), 0)
 
 
 def test_not_in_optimizer_but_not_for_layers_that_are_frozen_or_added_later():
-    animal, model, _ = zoo.start("resnet")
+    case, model, _ = zoo.start("resnet")
     model.blocks[0].requires_grad_(False)
     optimizer = torch.optim.Adam(model.blocks.parameters())
     late = {"params": model.stem.parameters()}
-    watch(
-        animal, model, optimizer, before=lambda step: step == 5 and optimizer.add_param_group(late)
-    )
+    watch(case, model, optimizer, before=lambda step: step == 5 and optimizer.add_param_group(late))
     assert the("not_in_optimizer") == ("warning", ("head",), 0)
     assert len(alarms()) == 1
 
 
 def with_rate(lr):
-    animal, model, _ = zoo.start("mlp")
+    case, model, _ = zoo.start("mlp")
     rest = [*model[0].parameters(), *model[4].parameters()]
     groups = [{"params": rest}, {"params": model[2].parameters(), "lr": lr}]
-    watch(animal, model, torch.optim.Adam(groups))
+    watch(case, model, torch.optim.Adam(groups))
 
 
 @pytest.mark.parametrize(("lr", "severity"), [(1e-6, "info"), (0.0, "warning")])
@@ -181,23 +179,23 @@ def test_full_batch_descent_repeats_itself_or_overshoots(lr, kind, severity):
 
 
 def test_similar_heads():
-    animal, model, optimizer = zoo.start("pre_ln")
+    case, model, optimizer = zoo.start("pre_ln")
     attention = model.blocks[1].attn
     inward, outward = (
         attention.qkv.weight.data.view(3, 4, 4, 16),
         attention.proj.weight.data.view(16, 4, 4),
     )
     inward[:, 1], outward[:, 1] = inward[:, 0], outward[:, 0]
-    watch(animal, model, optimizer)
+    watch(case, model, optimizer)
     assert the("similar_heads") == ("info", ("blocks.1.attn",), 0)
 
 
 def test_sparse():
-    animal = Animal(
+    case = ModelCase(
         lambda: nn.Sequential(nn.Embedding(2000, 8), nn.Linear(8, zoo.VOCABULARY)), zoo.tokens
     )
-    model = animal.new()
-    watch(animal, model, torch.optim.Adam(model.parameters()))
+    model = case.new()
+    watch(case, model, torch.optim.Adam(model.parameters()))
     assert the("sparse") == ("info", ("0",), 0)
 
 
@@ -234,8 +232,8 @@ def retimed(**columns):
     ],
 )
 def test_slow_optimizer_needs_a_fused_form_that_is_not_in_use(make, slow):
-    animal, model, _ = zoo.start("mlp")
-    watch(animal, model, make(model.parameters(), 1e-3))
+    case, model, _ = zoo.start("mlp")
+    watch(case, model, make(model.parameters(), 1e-3))
     stakes = [f.time_at_stake for f in retimed(optimizer_ms=30.0) if f.kind == "slow_optimizer"]
     assert stakes == pytest.approx([0.3] * slow)
 
@@ -262,13 +260,13 @@ def test_page_faults_are_counted():
 
 
 def test_idle_branches():
-    animal, model, _ = zoo.start("pre_ln")
+    case, model, _ = zoo.start("pre_ln")
     idle = list(model.blocks[1].parameters())
-    for branch in animal.branches[2:]:
+    for branch in case.branches[2:]:
         model.get_submodule(branch).weight.data *= 0.01
     rest = [p for p in model.parameters() if all(p is not other for other in idle)]
-    watch(animal, model, torch.optim.Adam([{"params": rest}, {"params": idle, "lr": 1e-6}], 1e-2))
+    watch(case, model, torch.optim.Adam([{"params": rest}, {"params": idle, "lr": 1e-6}], 1e-2))
     data = evenly_timed(read_run(locate(None)))
     [found] = [f for f in advisor.report(data).findings if f.kind == "idle_branches"]
-    assert (found.severity, found.layers) == ("info", animal.branches[2:])
+    assert (found.severity, found.layers) == ("info", case.branches[2:])
     assert 0.2 < found.time_at_stake < 0.5

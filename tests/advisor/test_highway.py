@@ -9,7 +9,7 @@ import gradsift
 from gradsift import advisor
 from gradsift.advisor.cost.pricing import predict
 from gradsift.advisor.recommendation.highway import advise
-from gradsift.records import Level, PassTimes, Probe, Race
+from gradsift.records import Level, PassTimes, Probe, RecurrentTiming
 from gradsift.store import read_run
 from tests import zoo
 from tests.timings import evenly_timed
@@ -18,9 +18,9 @@ from tests.timings import evenly_timed
 @pytest.fixture(scope="module")
 def gru(tmp_path_factory):
     db = tmp_path_factory.mktemp("gru") / "gru.db"
-    animal, model, optimizer = zoo.start("gru")
+    case, model, optimizer = zoo.start("gru")
     with gradsift.profile(model, optimizer, db=db, steps=30):
-        zoo.train(animal, model, optimizer, 30)
+        zoo.train(case, model, optimizer, 30)
     data = evenly_timed(read_run(db))
     # The recurrent layer takes 80% of a step.
     share = 0.4 * data.graph.step_ms * (np.array(data.model.modules) == "rnn")
@@ -81,7 +81,7 @@ def test_a_gamma_is_chosen_only_if_it_is_better(gru):
 def test_the_rule_is_the_faster_way_and_exact_if_that_is_nearly_as_fast(
     gru, exact_ms, base_ms, k, ms
 ):
-    races = (Race("rnn", 100, exact_ms, base_ms, 1),)
+    races = (RecurrentTiming("rnn", 100, exact_ms, base_ms, 1),)
     data = having(gru, probe(3, {0: [0.9, 0.9, 0.999]}, races=races))
     policy = advisor.recommend(data).policy
     assert "k = 2 holds" in policy.reason
@@ -95,7 +95,7 @@ def test_the_rule_is_the_faster_way_and_exact_if_that_is_nearly_as_fast(
 
 
 def test_k_may_rise_only_while_that_stays_faster(gru):
-    races = (Race("rnn", 100, 90, 10, 10),)
+    races = (RecurrentTiming("rnn", 100, 90, 10, 10),)
     rule = advise(having(gru, probe(3, {0: [0.9, 0.999]}, races=races))).rule
     assert (rule.k, rule.min_cosine, rule.max_k) == (1, 0.99, 7)
 

@@ -6,14 +6,14 @@ import gradsift
 from gradsift.attach.graph import residuals
 from gradsift.store import locate, read_run
 from tests import zoo
-from tests.zoo import ZOO, Animal
+from tests.zoo import ZOO, ModelCase
 
 
-def surveyed(animal):
-    model = animal.new()
+def surveyed(case):
+    model = case.new()
     optimizer = torch.optim.SGD(model.parameters())
     with gradsift.profile(model, optimizer):
-        zoo.train(animal, model, optimizer, 1)
+        zoo.train(case, model, optimizer, 1)
     return read_run(locate(None)).model
 
 
@@ -90,7 +90,7 @@ def test_only_branches_that_can_be_dropped_cleanly_count(wiring):
         def forward(self, ids):
             return self.head(wire(self, self.embed(ids)))
 
-    assert [branch.name for branch in surveyed(Animal(Net, zoo.tokens)).branches] == expected
+    assert [branch.name for branch in surveyed(ModelCase(Net, zoo.tokens)).branches] == expected
 
 
 @pytest.mark.parametrize("by_hand", [False, True])

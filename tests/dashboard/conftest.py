@@ -22,9 +22,9 @@ def zoo_db(runs_db, tmp_path_factory):
     """`runs_db`, then a ResNet (4), a GRU (5), and a diverged MLP with hostile names (6)."""
     db = shutil.copy(runs_db, tmp_path_factory.mktemp("zoo") / "zoo.db")
     for name in ("resnet", "gru"):
-        animal, model, optimizer = zoo.start(name)
+        case, model, optimizer = zoo.start(name)
         with gradsift.profile(model, optimizer, db=db, name=name, steps=30) as run:
-            zoo.train(animal, model, optimizer, 30, run)
+            zoo.train(case, model, optimizer, 30, run)
     layers = {name: torch.nn.Linear(2, 2) for name in HOSTILE}
     model = torch.nn.Sequential(*layers.values())
     optimizer = torch.optim.SGD(model.parameters())

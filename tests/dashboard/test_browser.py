@@ -128,9 +128,9 @@ def test_controls_change_the_policy_and_the_download_is_what_is_shown(serve, pag
     saving = predict(edited, read_run(runs_db, 1), 10_000)
     assert edited.predicted.time_saved == round(saving, 3)
     expect(page.locator(".outcome")).to_contain_text(f"save {saving:.1%}")
-    animal, model, optimizer = zoo.start("pre_ln")
+    case, model, optimizer = zoo.start("pre_ln")
     with pytest.warns(match="guard held"), gradsift.apply(model, optimizer, edited, total_steps=20):
-        zoo.train(animal, model, optimizer, 20)
+        zoo.train(case, model, optimizer, 20)
     assert set(gradsift.load().frame("skips")["rule"]) == {rule.kind for rule in edited.rules}
 
     rule.get_by_label("Layers").first.fill("blokcs")
@@ -169,17 +169,17 @@ def test_an_empty_database_and_then_a_live_run_that_keeps_zoom_and_controls(serv
     page.goto(serve("gradsift.db"))
     expect(page.locator(".message")).to_contain_text("gradsift.profile(model, optimizer)")
     assert not Path("gradsift.db").exists()
-    animal, model, optimizer = zoo.start("pre_ln")
+    case, model, optimizer = zoo.start("pre_ln")
     with gradsift.profile(model, optimizer) as run:
         expect(page.locator(".run-title")).to_contain_text("0 of 1,000")
         for name in TABS:
             open_tab(page, name)
         expect(page.locator(".why")).to_contain_text("Too few steps")
-        zoo.train(animal, model, optimizer, 25, run)
+        zoo.train(case, model, optimizer, 25, run)
         expect(page.locator(".run-title")).to_contain_text("25 of")
         page.locator(".rule", has_text="fisher").get_by_role("switch").press("Space")
         expect(page.locator(".yaml")).to_contain_text("kind: fisher")
-        zoo.train(animal, model, optimizer, 5, run)
+        zoo.train(case, model, optimizer, 5, run)
         expect(page.locator(".run-title")).to_contain_text("30 of")
         expect(page.locator(".yaml")).to_contain_text("kind: fisher")
         for name in reversed(TABS):
@@ -197,7 +197,7 @@ def test_an_empty_database_and_then_a_live_run_that_keeps_zoom_and_controls(serv
         assert 0 < zoomed[0] < zoomed[1] < 20
         answers = []
         page.on("response", lambda one: CALLBACK.search(one.url) and answers.append(one))
-        zoo.train(animal, model, optimizer, 10, run)
+        zoo.train(case, model, optimizer, 10, run)
         expect(page.locator(".run-title")).to_contain_text("40 of")
     expect(page.locator(".run-title")).to_contain_text("finished")
     assert figure(page, "heat-map", "_fullLayout.xaxis.range") == zoomed

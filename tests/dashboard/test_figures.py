@@ -13,7 +13,7 @@ from gradsift.advisor.cost.preview import preview
 from gradsift.dashboard.figures import costs, lines, maps
 from gradsift.dashboard.figures.statistics import STATISTICS
 from gradsift.dashboard.pages import RUN_PAGES
-from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.server import patches, router
 from gradsift.dashboard.ui.links import Links
 from gradsift.records import Series
@@ -23,7 +23,7 @@ from tests import zoo
 
 @pytest.fixture(scope="module")
 def library(zoo_db):
-    return Library(zoo_db)
+    return RunCache(zoo_db)
 
 
 def charts(library, address):
@@ -159,11 +159,11 @@ def test_a_patch_turns_the_old_part_into_the_new(shared, old, more):
 
 
 def test_a_value_that_is_logged_after_the_last_step_reaches_the_pages():
-    animal, model, optimizer = zoo.start("mlp")
-    library = Library(locate(None))
+    case, model, optimizer = zoo.start("mlp")
+    library = RunCache(locate(None))
     with gradsift.profile(model, optimizer, steps=3) as run:
-        zoo.train(animal, model, optimizer, 2, run)
-        zoo.train(animal, model, optimizer, 1)
+        zoo.train(case, model, optimizer, 2, run)
+        zoo.train(case, model, optimizer, 1)
         assert library.view(1) is library.view(1)
         run.log(loss=7.0)
     assert library.read(1).metrics[-1] == (2, "loss", 7.0)

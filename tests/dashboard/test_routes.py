@@ -9,7 +9,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 import gradsift
-from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.server import asgi, router
 from gradsift.dashboard.server.access import checked_root
 from gradsift.dashboard.server.asgi import create_app
@@ -105,7 +105,7 @@ def test_the_largest_allowed_arguments_are_answered(client):
 def test_the_limits_on_a_policy_hold_in_the_dashboard(client, zoo_db):
     layers = json.dumps([f"*.{number}" for number in range(1001)])
     query = urlencode({"fisher.on": "true", "fisher.layers": layers})
-    drawn = router.draw(Library(zoo_db), Links(""), f"/runs/1/policy?{query}")
+    drawn = router.draw(RunCache(zoo_db), Links(""), f"/runs/1/policy?{query}")
     assert "over 1000 names with a *" in str(drawn.canvas.parts["text", "outcome"])
     assert client.post("/_dash-update-component", json="x" * 8_000_001).status_code == 413
 

@@ -68,29 +68,29 @@ def quick_writers():
 def train_through(outage, db, from_the_start=False):
     """The store is away until after the profile's last step. Returns the one warning."""
     seed_everything()
-    animal, model, optimizer = zoo.start("mlp")
-    zoo.train(animal, model, optimizer, STEPS + 2)
+    case, model, optimizer = zoo.start("mlp")
+    zoo.train(case, model, optimizer, STEPS + 2)
     expected = everything(model, optimizer)
     seed_everything()
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     with quick_writers() as caught:
         with contextlib.ExitStack() as away:
             if from_the_start:
                 away.enter_context(outage(db))
             run = gradsift.profile(model, optimizer, db=db, steps=STEPS)
-            zoo.train(animal, model, optimizer, 5, run)
+            zoo.train(case, model, optimizer, 5, run)
             if from_the_start:
                 assert run.id == 0
             else:
                 assert run._writer.flush(LONG_S)
                 away.enter_context(outage(db))
-            zoo.train(animal, model, optimizer, 5, run)
+            zoo.train(case, model, optimizer, 5, run)
             until(lambda: caught)
             # A loop that waited for the store at all would now never end.
             thread._PATIENCE_S = float("inf")
-            zoo.train(animal, model, optimizer, STEPS - 8, run)
+            zoo.train(case, model, optimizer, STEPS - 8, run)
             assert not run._writer.flush(0.3)
-        until(lambda: run._writer._courier.finished)
+        until(lambda: run._writer._thread.finished)
     assert everything(model, optimizer) == expected
     data = read_run(db, run.id)
     assert steps_of(db, run.id) == [metric.step for metric in data.metrics] == list(range(STEPS))

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import gradsift
-from gradsift.attach.hooks.errors import Shield
+from gradsift.attach.hooks.errors import HookErrorHandler
 from tests import zoo
 from tests.reference import everything, seed_everything
 
@@ -22,9 +22,9 @@ HOOKED = tuple(str(PACKAGE / part) for part in ("attach", "profiler", "highway",
 STEPS = 5
 #: What only passes a call on, and so stands outside the shield.
 DISPATCH = {
-    "Shield.__call__.<locals>.shielded",
-    "Tap._wrap.<locals>.wrapper",
-    "Tap._wrap.<locals>.tell",
+    "HookErrorHandler.__call__.<locals>.wrapped",
+    "FunctionPatch._wrap.<locals>.wrapper",
+    "FunctionPatch._wrap.<locals>.tell",
     "UpdateHooks._watch.<locals>.watched",
     "Run.log",
     *("_on_enter", "_on_leave", "_tell_enter", "_tell_leave"),
@@ -50,19 +50,19 @@ class Mixed(nn.Module):
         return self.rnn(self.block(self.embed(ids)))[0]
 
 
-ANIMAL = zoo.Animal(Mixed, lambda: tuple(part[:2, :3] for part in zoo.tokens()))
+CASE = zoo.ModelCase(Mixed, lambda: tuple(part[:2, :3] for part in zoo.tokens()))
 
 
 def start():
     seed_everything()
-    model = ANIMAL.new()
+    model = CASE.new()
     return model, torch.optim.AdamW(model.parameters())
 
 
 def train(model, optimizer, run=None):
     def closure():
         optimizer.zero_grad()
-        loss = ANIMAL.loss(model)
+        loss = CASE.loss(model)
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         return loss
@@ -70,7 +70,7 @@ def train(model, optimizer, run=None):
     for step in range(STEPS):
         loss = optimizer.step(closure) if step % 2 else (closure(), optimizer.step())[0]
         with torch.no_grad():
-            ANIMAL.loss(model.eval())
+            CASE.loss(model.eval())
         model.train()
         if run is not None:
             run.log(loss=loss)
@@ -186,7 +186,7 @@ def test_what_a_users_signal_handler_raises_inside_our_hook_is_theirs(handler, p
 
 
 def test_a_shield_keeps_the_first_error():
-    shield = Shield()
+    shield = HookErrorHandler()
     shield.strict = False
     assert [shield(int)("1"), shield(int)("x"), shield(len)(1)] == [1, None, None]
     assert isinstance(shield.error, ValueError)

@@ -49,9 +49,9 @@ def test_how_it_ends(played, scene, code, status, steps):
 
 def test_a_run_outside_the_main_thread_needs_no_handler():
     def work():
-        animal, model, optimizer = zoo.start("mlp")
+        case, model, optimizer = zoo.start("mlp")
         with gradsift.profile(model, optimizer):
-            zoo.train(animal, model, optimizer, 3)
+            zoo.train(case, model, optimizer, 3)
 
     thread = threading.Thread(target=work)
     thread.start()

@@ -20,7 +20,7 @@ from fastapi.testclient import TestClient
 import gradsift
 from gradsift import advisor
 from gradsift.dashboard.pages import RUN_PAGES
-from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.server import router
 from gradsift.dashboard.server.asgi import create_app
 from gradsift.dashboard.server.patches import plain
@@ -77,7 +77,7 @@ def test_a_short_lock_is_no_outage(file, monkeypatch):
     with outages.locked(file):
         put(opened, range(3))
         assert not opened.flush(0.5)
-        until(lambda: opened._courier.failure)
+        until(lambda: opened._thread.failure)
     finish(opened)
     assert steps_of(file) == [0, 1, 2]
 
@@ -105,7 +105,7 @@ def test_memory_is_bounded_while_the_store_is_away(file, monkeypatch):
 
 @pytest.mark.parametrize("applied", [False, True])
 def test_a_gap_is_shown_and_the_run_still_reads(file, monkeypatch, policy, applied):
-    animal, model, optimizer = zoo.start("pre_ln")
+    case, model, optimizer = zoo.start("pre_ln")
     with quick_writers() as caught:
         if applied:
             chosen = policy({"kind": "freeze", "layers": "tokens"})
@@ -113,14 +113,14 @@ def test_a_gap_is_shown_and_the_run_still_reads(file, monkeypatch, policy, appli
         else:
             run = gradsift.profile(model, optimizer, db=file)
         with run:
-            zoo.train(animal, model, optimizer, 14, run)
+            zoo.train(case, model, optimizer, 14, run)
             assert run._writer.flush(LONG_S)
             with outages.locked(file), monkeypatch.context() as tight:
                 tight.setattr(buffer, "_MAX_BYTES", 1)
-                zoo.train(animal, model, optimizer, 16, run)
+                zoo.train(case, model, optimizer, 16, run)
                 until(lambda: caught)
             assert run._writer.flush(LONG_S)
-            zoo.train(animal, model, optimizer, 20, run)
+            zoo.train(case, model, optimizer, 20, run)
         finish(run._writer)
     assert len(caught) == 1
     loaded = gradsift.load(file)
@@ -128,7 +128,7 @@ def test_a_gap_is_shown_and_the_run_still_reads(file, monkeypatch, policy, appli
     assert tables["steps"]["step"].tolist() == [*range(15), *range(30, 50)]
     gap = "Missing steps: 15 to 29."
     assert gap in " ".join(advisor.report(read_run(file)).notes)
-    pages = {slug: router.draw(Library(file), Links(), f"/runs/1/{slug}") for slug in RUN_PAGES}
+    pages = {slug: router.draw(RunCache(file), Links(), f"/runs/1/{slug}") for slug in RUN_PAGES}
     assert gap in str(plain(pages[""].content))
     assert [slug for slug, page in pages.items() if page.title == "Nothing to show"] == []
 
@@ -157,11 +157,11 @@ def test_at_exit_the_rest_is_stored_or_named(file, back):
 
 
 def _profile_together(db, together, number):
-    animal, model, optimizer = zoo.start("mlp", seed=number)
+    case, model, optimizer = zoo.start("mlp", seed=number)
     together.wait(LONG_S)
     with gradsift.profile(model, optimizer, db=db, name=f"job-{number}", detail="light") as run:
         for _ in range(30):
-            zoo.train(animal, model, optimizer, 1, run)
+            zoo.train(case, model, optimizer, 1, run)
             run.log(number=number)
             time.sleep(0.05)
     assert run._writer.flush(LONG_S)

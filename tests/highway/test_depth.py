@@ -84,24 +84,24 @@ def test_gamma_one_is_the_fixed_point_iteration(policy):
 
 @pytest.mark.parametrize("name", zoo.RESIDUAL)
 def test_every_join_is_found_and_the_probe_agrees_with_the_rule(policy, name):
-    animal = zoo.ZOO[name]
-    model = animal.new().double()
+    case = zoo.ZOO[name]
+    model = case.new().double()
 
     def loss():
         torch.manual_seed(1)
-        return animal.loss(model)
+        return case.loss(model)
 
     table = probed(model, loss, detail="full").query("scope == 'model'").set_index(["k", "gamma"])
-    true, length = gradients(model), len(animal.branches)
+    true, length = gradients(model), len(case.branches)
     data = read_run(locate(None))
-    assert (data.model.joins, data.probes[0].length) == (animal.branches, length)
+    assert (data.model.joins, data.probes[0].length) == (case.branches, length)
     assert table.relative_error[length].max() < 1e-12 < table.relative_error[length - 1].min()
 
     found = applied(model, policy({"kind": "highway", "k": 1, "gamma": 0.5}), loss)
     assert tuple(table.loc[1, 0.5][["cosine", "relative_error"]]) == pytest.approx(
         paths.agreement(found.values(), true.values()), abs=1e-10
     )
-    assert set(gradsift.load().frame("skips").layer) == set(animal.branches)
+    assert set(gradsift.load().frame("skips").layer) == set(case.branches)
     found = applied(model, policy({"kind": "highway", "k": 1000, "gamma": 0.3}), loss)
     torch.testing.assert_close(found, true, rtol=0, atol=1e-12)
 

@@ -19,7 +19,7 @@ def sentence():
 
 def outcome(name, watched, steps=5, prepare=lambda model, log: None, wrap=lambda loss: loss()):
     """All that training leaves behind, and what the user's hooks were told."""
-    animal, model, optimizer = zoo.start(name)
+    case, model, optimizer = zoo.start(name)
     if name in ("gru", "lstm"):
         model.rnn.dropout = 0.3
     log = []
@@ -27,7 +27,7 @@ def outcome(name, watched, steps=5, prepare=lambda model, log: None, wrap=lambda
     run = gradsift.profile(model, optimizer) if watched else None
     for _ in range(steps):
         optimizer.zero_grad()
-        wrap(lambda: animal.loss(model).backward())
+        wrap(lambda: case.loss(model).backward())
         optimizer.step()
     if run is not None:
         run.close()
@@ -185,21 +185,21 @@ def test_running_out_of_memory_halfway_costs_only_the_probe(monkeypatch):
     ],
 )
 def test_which_steps_are_probed(name, options, steps, why):
-    animal, model, optimizer = zoo.start(name)
+    case, model, optimizer = zoo.start(name)
     with gradsift.profile(model, optimizer, steps=30, **options):
-        zoo.train(animal, model, optimizer, 30)
+        zoo.train(case, model, optimizer, 30)
     assert sorted(set(gradsift.load().frame("highway").step)) == steps
     assert why in sentence()
 
 
 def test_a_scalers_overflow_is_passed_over_and_its_factor_changes_nothing():
     def errors(scale):
-        animal, model, optimizer = zoo.start("pre_ln")
+        case, model, optimizer = zoo.start("pre_ln")
         scaler = torch.amp.GradScaler("cpu", init_scale=scale)
         with gradsift.profile(model, optimizer, steps=1):
             for factor in (torch.inf, 1):
                 optimizer.zero_grad()
-                scaler.scale(animal.loss(model) * factor).backward()
+                scaler.scale(case.loss(model) * factor).backward()
                 scaler.step(optimizer)
                 scaler.update()
         return gradsift.load().frame("highway").relative_error.tolist()

@@ -60,11 +60,11 @@ def test_mistakes_in_the_file(text, more, message):
     ],
 )
 def test_a_rule_that_does_not_fit_is_refused_before_any_update(policy, name, rules, message):
-    animal, model, optimizer = zoo.start(name)
+    case, model, optimizer = zoo.start(name)
     chosen = policy(*({"kind": "highway"} | rule for rule in rules))
     with pytest.raises(gradsift.GradsiftError, match=message):
         gradsift.apply(model, optimizer, chosen)
-        zoo.train(animal, model, optimizer, 1)
+        zoo.train(case, model, optimizer, 1)
     assert not optimizer.state
 
 
@@ -73,19 +73,19 @@ def test_a_rule_that_does_not_fit_is_refused_before_any_update(policy, name, rul
     [("k: 2, until: 50%", 10, [1, 2, 3, 4]), ("k: exact", None, [0, 1, 2, 3, 4, 5])],
 )
 def test_the_warmup_holds_a_truncated_gradient_back_and_not_an_exact_one(rule, total_steps, steps):
-    animal, model, optimizer = zoo.start("gru")
+    case, model, optimizer = zoo.start("gru")
     with gradsift.apply(model, optimizer, read(rule), total_steps=total_steps):
-        zoo.train(animal, model, optimizer, 6)
+        zoo.train(case, model, optimizer, 6)
     assert highway_steps() == steps
 
 
 def test_backoff_ends_a_truncated_gradient_and_not_an_exact_one(policy):
     def train(k):
-        animal, model, optimizer = zoo.start("gru")
+        case, model, optimizer = zoo.start("gru")
         with gradsift.apply(model, optimizer, policy({"kind": "highway", "k": k})):
             for step in range(13):
                 optimizer.zero_grad()
-                (animal.loss(model) * 1000 ** (step == 10)).backward()
+                (case.loss(model) * 1000 ** (step == 10)).backward()
                 optimizer.step()
         return len(highway_steps())
 
@@ -96,9 +96,9 @@ def test_backoff_ends_a_truncated_gradient_and_not_an_exact_one(policy):
 
 def test_it_works_beside_a_frozen_prefix(policy):
     def weights(*more):
-        animal, model, optimizer = zoo.start("gru")
+        case, model, optimizer = zoo.start("gru")
         with gradsift.apply(model, optimizer, policy({"kind": "freeze", "layers": "embed"}, *more)):
-            zoo.train(animal, model.double(), optimizer, 4)
+            zoo.train(case, model.double(), optimizer, 4)
         return model.state_dict()
 
     torch.testing.assert_close(weights({"kind": "highway", "k": 8}), weights(), rtol=0, atol=1e-10)
@@ -111,9 +111,9 @@ class TestMinCosine:
         warnings.filterwarnings("ignore", ".*makes training slower")
 
     def first_gradient(self, name, chosen):
-        animal, model, optimizer = zoo.start(name)
+        case, model, optimizer = zoo.start(name)
         with gradsift.apply(model, optimizer, chosen):
-            zoo.train(animal, model, optimizer, 1)
+            zoo.train(case, model, optimizer, 1)
         return torch.cat([p.grad.flatten() for p in model.parameters()])
 
     def test_k_rises_to_the_first_that_holds_it(self, policy, name):
@@ -138,13 +138,13 @@ class TestMinCosine:
         chosen = policy({"kind": "highway", "k": 0, "min_cosine": 0.999})
 
         def train(*stretches):
-            animal, model, optimizer = zoo.start(name)
+            case, model, optimizer = zoo.start(name)
             saved = None
             for steps in stretches:
                 with gradsift.apply(model, optimizer, chosen) as run:
                     if saved is not None:
                         run.load_state_dict(torch.load(io.BytesIO(saved.getvalue())))
-                    zoo.train(animal, model, optimizer, steps)
+                    zoo.train(case, model, optimizer, steps)
                     torch.save(run.state_dict(), saved := io.BytesIO())
             return model.state_dict(), run.state_dict()["risen"]
 

@@ -8,10 +8,10 @@ from torch import nn
 
 import gradsift
 from gradsift import advisor
-from gradsift.policy.guards import Brakes
+from gradsift.policy.guards import GuardState
 from gradsift.store import locate, read_run
 from tests import zoo
-from tests.zoo import ZOO, Animal
+from tests.zoo import ZOO, ModelCase
 
 FREEZE = {"kind": "freeze", "layers": 0}
 
@@ -33,33 +33,33 @@ def skipping():
     ],
 )
 def test_min_gap_and_max_skipped(rule, guard, steps, layers, policy):
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     [name] = guard
     with (
         pytest.warns(gradsift.GradsiftWarning, match=f"The {name} guard") as caught,
         gradsift.apply(model, optimizer, policy(rule, **guard)),
     ):
-        zoo.train(animal, model, optimizer, 6)
+        zoo.train(case, model, optimizer, 6)
     assert (held(name), set(gradsift.load().frame("skips")["layer"])) == (steps, layers)
     assert [str(w.message) for w in caught] == [advisor.report(read_run(locate(None))).notes[0]]
 
 
 @pytest.mark.parametrize("sparse", [False, True])
 def test_min_density_keeps_a_sparse_model_from_being_skipped(sparse, policy):
-    animal = Animal(
+    case = ModelCase(
         lambda: nn.Sequential(nn.Embedding(9000, 8, sparse=sparse), nn.Linear(8, zoo.VOCABULARY)),
         zoo.tokens,
     )
-    model = animal.new()
+    model = case.new()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with (
         pytest.warns(gradsift.GradsiftWarning, match="min_density guard has stopped"),
         gradsift.apply(model, optimizer, policy(FREEZE, warmup=3)),
     ):
-        zoo.train(animal, model, optimizer, 12)
+        zoo.train(case, model, optimizer, 12)
     assert (skipping(), held("min_density")) == ([], list(range(3, 12)))
     with gradsift.apply(model, optimizer, policy(FREEZE, warmup=3, min_density=0)):
-        zoo.train(animal, model, optimizer, 5)
+        zoo.train(case, model, optimizer, 5)
     assert skipping() == [3, 4]
 
 
@@ -71,14 +71,14 @@ FAULTS = {
 
 
 def train_into(fault, chosen, steps=range(50), state=None):
-    animal, model, _ = zoo.start("mlp")
+    case, model, _ = zoo.start("mlp")
     optimizer = torch.optim.SGD(model.parameters(), 1e-5)
     with gradsift.apply(model, optimizer, chosen) as run:
         if state is not None:
             run.load_state_dict(state)
         for step in steps:
             optimizer.zero_grad()
-            loss = animal.loss(model)
+            loss = case.loss(model)
             (FAULTS[fault](loss) if step >= 23 else loss).backward()
             optimizer.step()
         return run.state_dict()
@@ -104,21 +104,21 @@ def test_backoff_carries_over_a_checkpoint(break_at, policy):
 
 @pytest.mark.parametrize("name", ZOO)
 def test_a_healthy_run_is_not_stopped(name, policy):
-    animal, model, optimizer = zoo.start(name, lr=1e-2)
+    case, model, optimizer = zoo.start(name, lr=1e-2)
     with gradsift.apply(
         model, optimizer, policy({"kind": "fisher", "fraction": 0.3, "update_every": 2})
     ):
-        zoo.train(animal, model, optimizer, 100)
+        zoo.train(case, model, optimizer, 100)
     assert skipping() == list(range(1, 100, 2))
 
 
 @pytest.mark.parametrize("factor", [lambda step: -1, lambda step: -(step % 10 != 4)])
 def test_a_loss_that_ends_in_a_factor_of_the_loops_own_is_not_misread(factor, policy):
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     with gradsift.apply(model, optimizer, policy(FREEZE)):
         for step in range(45):
             optimizer.zero_grad()
-            reward = 2 ** (step / 5) - animal.loss(model)
+            reward = 2 ** (step / 5) - case.loss(model)
             (reward * factor(step)).backward()
             optimizer.step()
     assert skipping() == list(range(45))
@@ -135,7 +135,7 @@ def test_a_loss_that_ends_in_a_factor_of_the_loops_own_is_not_misread(factor, po
     ],
 )
 def test_what_counts_as_a_blown_up_loss(levels, blown):
-    brakes = Brakes()
+    brakes = GuardState()
     for level in levels:
         brakes.read_losses(0, [level] * 9 + [level + 0.01], skipping=True)
     assert (brakes.blown is not None) == blown

@@ -10,7 +10,7 @@ import gradsift
 from tests import zoo
 from tests.perforate.test_rules import backward_products
 from tests.reference import everything
-from tests.zoo import Animal
+from tests.zoo import ModelCase
 
 STEPS = 14
 
@@ -122,15 +122,15 @@ def test_a_rule_equals_doing_it_by_hand_and_the_skipped_work_does_not_run(
     name, chooser, fill, policy
 ):
     body = BODIES[name]
-    animal, model, optimizer = zoo.start(name, lr=1e-2)
+    case, model, optimizer = zoo.start(name, lr=1e-2)
     layers = {layer: own for layer, own in layers_of(model).items() if layer.startswith(body)}
     by_hand = ByHand(optimizer, chooser(layers), fill == "stale")
-    expected_work = [backward_products(animal, model, by_hand) for _ in range(STEPS)]
+    expected_work = [backward_products(case, model, by_hand) for _ in range(STEPS)]
     expected = everything(model, optimizer)
 
-    animal, model, optimizer = zoo.start(name, lr=1e-2)
+    case, model, optimizer = zoo.start(name, lr=1e-2)
     with gradsift.apply(model, optimizer, policy(dict(chooser.rule, layers=body, fill=fill))):
-        work = [backward_products(animal, model, optimizer) for _ in range(STEPS)]
+        work = [backward_products(case, model, optimizer) for _ in range(STEPS)]
     skips = gradsift.load().frame("skips")
     assert set(zip(skips["step"], skips["layer"], strict=True)) == by_hand.skips != set()
     assert everything(model, optimizer) == expected
@@ -144,14 +144,14 @@ def test_a_rule_equals_doing_it_by_hand_and_the_skipped_work_does_not_run(
 def test_with_no_fill_neither_momentum_nor_weight_decay_moves_a_resting_layer(
     fill, moves, keep_zeros, policy
 ):
-    animal, model, _ = zoo.start("mlp")
+    case, model, _ = zoo.start("mlp")
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
     chosen, moved = policy({"kind": "periodic", "layers": 0, "skip_every": 2, "fill": fill}), []
     with gradsift.apply(model, optimizer, chosen):
         for _ in range(4):
             before = model[0].weight.clone()
             optimizer.zero_grad(set_to_none=not keep_zeros)
-            animal.loss(model).backward()
+            case.loss(model).backward()
             optimizer.step()
             moved.append(not model[0].weight.equal(before))
     assert moved == [True, moves] * 2
@@ -160,13 +160,13 @@ def test_with_no_fill_neither_momentum_nor_weight_decay_moves_a_resting_layer(
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_scaler_that_keeps_growing_changes_no_decision_and_no_stale_gradient(fused, policy):
     def weights(scaler):
-        animal, model, _ = zoo.start("mlp")
+        case, model, _ = zoo.start("mlp")
         optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, fused=fused)
         chosen = policy({"kind": "magnitude", "exclude": 4, "threshold": 0.9, "fill": "stale"})
         with gradsift.apply(model, optimizer, chosen):
             for _ in range(32):
                 optimizer.zero_grad()
-                scaler.scale(animal.loss(model)).backward()
+                scaler.scale(case.loss(model)).backward()
                 scaler.step(optimizer)
                 scaler.update()
         assert len(gradsift.load().frame("skips"))
@@ -179,27 +179,27 @@ def test_a_scaler_that_keeps_growing_changes_no_decision_and_no_stale_gradient(f
 
 
 def test_a_sparse_gradient_fills_in(policy):
-    animal = Animal(
+    case = ModelCase(
         lambda: nn.Sequential(nn.Embedding(30, 4, sparse=True), nn.Linear(4, zoo.VOCABULARY)),
         zoo.tokens,
     )
-    model, seen = animal.new(), []
+    model, seen = case.new(), []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     chosen = policy({"kind": "periodic", "layers": 0, "skip_every": 2, "fill": "stale"})
     with gradsift.apply(model, optimizer, chosen):
         for _ in range(2):
-            zoo.train(animal, model, optimizer, 1)
+            zoo.train(case, model, optimizer, 1)
             seen.append(model[0].weight.grad.to_dense())
     assert seen[0].equal(seen[1])
 
 
 def test_a_layer_that_the_user_freezes_gets_no_stale_gradient(policy):
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     chosen = policy({"kind": "periodic", "layers": 0, "skip_every": 2, "fill": "stale"})
     with gradsift.apply(model, optimizer, chosen):
-        zoo.train(animal, model, optimizer, 3)
+        zoo.train(case, model, optimizer, 3)
         before = model[0].requires_grad_(False).weight.clone()
-        zoo.train(animal, model, optimizer, 3)
+        zoo.train(case, model, optimizer, 3)
     assert model[0].weight.equal(before) and not model[0].weight.requires_grad
 
 
@@ -207,7 +207,7 @@ def test_two_optimizers_resume_bit_for_bit(policy):
     chosen = policy({"kind": "magnitude", "exclude": 4, "threshold": 1.05, "fill": "stale"})
 
     def train(spans):
-        animal, model, _ = zoo.start("mlp")
+        case, model, _ = zoo.start("mlp")
         adam = functools.partial(torch.optim.Adam, lr=1e-2)
         optimizers, state = [adam(model[2:].parameters()), adam(model[0].parameters())], None
         for span in spans:
@@ -216,7 +216,7 @@ def test_two_optimizers_resume_bit_for_bit(policy):
                     run.load_state_dict(state)
                 for _ in range(span):
                     model.zero_grad()
-                    animal.loss(model).backward()
+                    case.loss(model).backward()
                     for optimizer in optimizers:
                         optimizer.step()
                 state = run.state_dict()

@@ -11,7 +11,7 @@ import gradsift
 from tests import zoo
 from tests.profiler.test_loops import Checkpointed
 from tests.reference import everything
-from tests.zoo import ZOO, Animal
+from tests.zoo import ZOO, ModelCase
 
 PREFIXES = {
     "mlp": ["0", "2"],
@@ -23,10 +23,10 @@ PREFIXES = {
 }
 
 
-def backward_products(animal, model, optimizer):
+def backward_products(case, model, optimizer):
     """Train one step, and count the matrix products and convolutions of its backward pass."""
     optimizer.zero_grad()
-    loss = animal.loss(model)
+    loss = case.loss(model)
     with profile() as traced:
         loss.backward()
     optimizer.step()
@@ -50,19 +50,19 @@ def drop_by_hand(model, branches):
 
 
 def assert_same_as_by_hand(name, rule, by_hand, policy):
-    animal, model, optimizer = zoo.start(name)
-    all_work = [backward_products(animal, model, optimizer) for _ in range(2)]
+    case, model, optimizer = zoo.start(name)
+    all_work = [backward_products(case, model, optimizer) for _ in range(2)]
     by_hand(model)
-    less_work = [backward_products(animal, model, optimizer) for _ in range(2)]
+    less_work = [backward_products(case, model, optimizer) for _ in range(2)]
     expected = everything(model, optimizer)
 
-    animal, model, optimizer = zoo.start(name)
+    case, model, optimizer = zoo.start(name)
     with gradsift.apply(model, optimizer, policy(rule, warmup=2)):
-        work = [backward_products(animal, model, optimizer) for _ in range(4)]
+        work = [backward_products(case, model, optimizer) for _ in range(4)]
     assert everything(model, optimizer) == expected
     assert work == all_work + less_work
     assert less_work[0] < all_work[0]
-    assert backward_products(animal, model, optimizer) == all_work[0]
+    assert backward_products(case, model, optimizer) == all_work[0]
 
 
 @pytest.mark.parametrize("name", PREFIXES)
@@ -80,19 +80,19 @@ def test_branch_drop_equals_detaching_by_hand(name, policy):
 
 @pytest.mark.parametrize("keep_zeros", [False, True])
 def test_the_recorded_skips_are_the_layers_that_did_not_move(keep_zeros, policy):
-    animal, model, optimizer = zoo.start("pre_ln")
+    case, model, optimizer = zoo.start("pre_ln")
     chosen = policy(
         {"kind": "branch_drop", "rate": 0.5},
         {"kind": "freeze", "layers": "positions", "after": "50%", "until": 15},
         warmup="20%",
     )
-    watched = [*animal.branches, "positions"]
+    watched = [*case.branches, "positions"]
     still = set()
     with gradsift.apply(model, optimizer, chosen, total_steps=20):
         for step in range(20):
             before = copy.deepcopy(model.state_dict())
             optimizer.zero_grad(set_to_none=not keep_zeros)
-            animal.loss(model).backward()
+            case.loss(model).backward()
             optimizer.step()
             after = model.state_dict()
             still |= {
@@ -110,15 +110,15 @@ def test_freezing_from_the_first_step_keeps_frozen_gradients_out_of_clipping(pol
         for _ in range(3):
             optimizer.zero_grad()
             for _ in range(2):
-                animal.loss(model).backward()
+                case.loss(model).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
             optimizer.step()
         return everything(model, optimizer)
 
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     freeze_by_hand(model, ["0"])
     expected = train(model, optimizer)
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     with gradsift.apply(model, optimizer, policy({"kind": "freeze", "layers": 0})):
         assert train(model, optimizer) == expected
 
@@ -130,14 +130,14 @@ def test_checkpointed_blocks_train_as_plain_ones_do(reentrant, policy):
         {"kind": "branch_drop", "layers": ["blocks.0"], "rate": 0.5},
     )
 
-    def weights(animal):
-        model = animal.new()
+    def weights(case):
+        model = case.new()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         with gradsift.apply(model, optimizer, chosen):
-            zoo.train(animal, model, optimizer, 8)
+            zoo.train(case, model, optimizer, 8)
         return dict(model.named_parameters())
 
-    checkpointed = Animal(functools.partial(Checkpointed, reentrant), zoo.images)
+    checkpointed = ModelCase(functools.partial(Checkpointed, reentrant), zoo.images)
     if reentrant:
         with pytest.warns(gradsift.GradsiftWarning, match="use_reentrant=False"):
             found = weights(checkpointed)
@@ -147,7 +147,7 @@ def test_checkpointed_blocks_train_as_plain_ones_do(reentrant, policy):
 
 
 def test_a_second_optimizer_leaves_frozen_layers_alone_to_the_last_step(policy):
-    animal, model, _ = zoo.start("mlp")
+    case, model, _ = zoo.start("mlp")
     optimizers = [
         torch.optim.AdamW(model[4].parameters()),
         torch.optim.AdamW(model[0].parameters()),
@@ -159,7 +159,7 @@ def test_a_second_optimizer_leaves_frozen_layers_alone_to_the_last_step(policy):
         for _ in range(5):
             before = model[0].weight.clone()
             model.zero_grad(set_to_none=False)
-            animal.loss(model).backward()
+            case.loss(model).backward()
             for optimizer in optimizers:
                 optimizer.step()
             moved.append(not model[0].weight.equal(before))
@@ -167,38 +167,38 @@ def test_a_second_optimizer_leaves_frozen_layers_alone_to_the_last_step(policy):
 
 
 def test_the_last_branch_that_trains_is_never_dropped(policy):
-    animal, model, optimizer = zoo.start("pre_ln")
+    case, model, optimizer = zoo.start("pre_ln")
     chosen = policy(
         {"kind": "freeze", "exclude": "blocks.1.mlp"}, {"kind": "branch_drop", "rate": 1}
     )
     with gradsift.apply(model, optimizer, chosen):
-        zoo.train(animal, model, optimizer, 3)
+        zoo.train(case, model, optimizer, 3)
     assert model.blocks[1].mlp.up.weight.grad is not None
 
 
 def test_freezing_a_tied_weight_says_so(policy):
-    animal, model, optimizer = zoo.start("gpt2")
+    case, model, optimizer = zoo.start("gpt2")
     before = model.lm_head.weight.clone()
     chosen = policy({"kind": "freeze", "layers": "transformer.wte"})
     with (
         pytest.warns(gradsift.GradsiftWarning, match="also freezes lm_head.weight"),
         gradsift.apply(model, optimizer, chosen),
     ):
-        zoo.train(animal, model, optimizer, 3)
+        zoo.train(case, model, optimizer, 3)
     assert model.lm_head.weight.equal(before)
 
 
 def test_two_checkpointed_graphs_of_one_step_see_the_same_flags_in_their_backward_passes(policy):
-    def weights(animal):
-        model = animal.new()
+    def weights(case):
+        model = case.new()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         with gradsift.apply(model, optimizer, policy({"kind": "freeze", "layers": "blocks.0"})):
             for _ in range(3):
                 optimizer.zero_grad()
-                for loss in [animal.loss(model), animal.loss(model)]:
+                for loss in [case.loss(model), case.loss(model)]:
                     loss.backward()
                 optimizer.step()
         return dict(model.named_parameters())
 
-    checkpointed = Animal(functools.partial(Checkpointed, False), zoo.images)
+    checkpointed = ModelCase(functools.partial(Checkpointed, False), zoo.images)
     torch.testing.assert_close(weights(checkpointed), weights(ZOO["resnet"]), rtol=0, atol=0)

@@ -23,18 +23,18 @@ def flags(model):
 
 
 def test_no_rules_change_nothing(policy):
-    animal, model, optimizer = zoo.start("post_ln")
-    zoo.train(animal, model, optimizer, 4)
+    case, model, optimizer = zoo.start("post_ln")
+    zoo.train(case, model, optimizer, 4)
     expected = everything(model, optimizer)
-    animal, model, optimizer = zoo.start("post_ln")
+    case, model, optimizer = zoo.start("post_ln")
     with gradsift.apply(model, optimizer, policy()):
-        zoo.train(animal, model, optimizer, 4)
+        zoo.train(case, model, optimizer, 4)
     assert everything(model, optimizer) == expected
     assert gradsift.load().steps == 4
 
 
 def test_between_steps_and_afterwards_the_model_is_the_users_own(policy, hooks_left):
-    animal, model, optimizer = zoo.start("pre_ln")
+    case, model, optimizer = zoo.start("pre_ln")
     model.positions.requires_grad_(False)
     theirs = flags(model)
     with (
@@ -42,14 +42,14 @@ def test_between_steps_and_afterwards_the_model_is_the_users_own(policy, hooks_l
         gradsift.apply(model, optimizer, policy(FREEZE, *[*RULES.values()][1:])),
     ):
         for _ in range(4):
-            zoo.train(animal, model, optimizer, 1)
+            zoo.train(case, model, optimizer, 1)
             with torch.no_grad():
-                animal.loss(model)
+                case.loss(model)
             assert flags(copy.deepcopy(model)) == flags(AveragedModel(model)) == theirs
             saved = io.BytesIO()
             torch.save((model, optimizer), saved)
             assert b"gradsift" not in saved.getvalue().replace(b"gradsift.demo.gpt", b"")
-        animal.loss(model)
+        case.loss(model)
         assert flags(model) != theirs
         raise ZeroDivisionError
     assert flags(model) == theirs
@@ -71,32 +71,32 @@ RULES = {
 def test_a_resumed_run_is_bit_identical(kinds, break_at, policy):
     warnings.filterwarnings("ignore", "The min_gap guard")
     chosen = policy(*map(RULES.get, kinds), warmup="20%", ramp="30%", min_gap=2)
-    animal, model, optimizer = zoo.start("pre_ln")
+    case, model, optimizer = zoo.start("pre_ln")
     with gradsift.apply(model, optimizer, chosen, total_steps=12):
-        zoo.train(animal, model, optimizer, 12)
+        zoo.train(case, model, optimizer, 12)
     expected = everything(model, optimizer)
     assert set(gradsift.load().frame("skips")["rule"]) == set(kinds)
 
-    animal, model, optimizer = zoo.start("pre_ln")
+    case, model, optimizer = zoo.start("pre_ln")
     with gradsift.apply(model, optimizer, chosen, total_steps=12) as run:
-        zoo.train(animal, model, optimizer, break_at)
+        zoo.train(case, model, optimizer, break_at)
         states = [part.state_dict() for part in (model, optimizer, run)]
         torch.save([states, torch.get_rng_state()], "checkpoint.pt")
-    animal, model, optimizer = zoo.start("pre_ln", seed=1)
+    case, model, optimizer = zoo.start("pre_ln", seed=1)
     with gradsift.apply(model, optimizer, chosen, total_steps=12) as run:
         states, random_state = torch.load("checkpoint.pt", weights_only=True)
         for part, state in zip((model, optimizer, run), states, strict=True):
             part.load_state_dict(state)
         torch.set_rng_state(random_state)
-        zoo.train(animal, model, optimizer, 12 - break_at)
+        zoo.train(case, model, optimizer, 12 - break_at)
     assert everything(model, optimizer) == expected
     assert gradsift.load().frame("steps")["step"].tolist() == list(range(break_at, 12))
 
 
 def test_a_state_that_does_not_belong_is_refused(policy):
-    animal, model, optimizer = zoo.start("resnet")
+    case, model, optimizer = zoo.start("resnet")
     with gradsift.apply(model, optimizer, policy(DROP)) as run:
-        zoo.train(animal, model, optimizer, 1)
+        zoo.train(case, model, optimizer, 1)
         other = run.state_dict()
         with pytest.raises(gradsift.GradsiftError, match="before the run's first step"):
             run.load_state_dict(other)
@@ -109,15 +109,15 @@ def test_a_state_that_does_not_belong_is_refused(policy):
 
 
 def test_an_optimizer_that_has_stepped_needs_a_start_step(policy):
-    animal, model, optimizer = zoo.start("pre_ln")
-    zoo.train(animal, model, optimizer, 1)
+    case, model, optimizer = zoo.start("pre_ln")
+    zoo.train(case, model, optimizer, 1)
     with (
         pytest.warns(gradsift.GradsiftWarning, match="start_step="),
         gradsift.apply(model, optimizer, policy(FREEZE)),
     ):
-        zoo.train(animal, model, optimizer, 1)
+        zoo.train(case, model, optimizer, 1)
     with gradsift.apply(model, optimizer, policy(FREEZE, warmup=2), start_step=2):
-        zoo.train(animal, model, optimizer, 1)
+        zoo.train(case, model, optimizer, 1)
     assert set(gradsift.load().frame("skips")["step"]) == {2}
 
 
@@ -167,13 +167,11 @@ def test_what_cannot_be_honoured_is_refused_at_the_call(change, message, policy)
     [("head", False, "'head' covers no residual branch"), ("blocks", True, "compiled")],
 )
 def test_the_rest_is_refused_before_the_first_update(layers, compiled, message, policy, hooks_left):
-    animal, model, optimizer = zoo.start("pre_ln")
+    case, model, optimizer = zoo.start("pre_ln")
     before = copy.deepcopy(model.state_dict())
     gradsift.apply(model, optimizer, policy(DROP | {"layers": layers}))
     with pytest.raises(gradsift.GradsiftError, match=message):
-        zoo.train(
-            animal, torch.compile(model, backend="eager") if compiled else model, optimizer, 1
-        )
+        zoo.train(case, torch.compile(model, backend="eager") if compiled else model, optimizer, 1)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert hooks_left(optimizer) == 0
     assert gradsift.load().status == "failed"
@@ -191,9 +189,9 @@ def test_one_model_takes_one_policy_at_a_time(policy):
 def test_no_rule_touches_the_random_generators_the_groups_or_the_state_dicts_keys(policy):
     def leftovers(*rules):
         seed_everything()
-        animal, model, optimizer = zoo.start("pre_ln")
+        case, model, optimizer = zoo.start("pre_ln")
         with gradsift.apply(model, optimizer, policy(*rules), total_steps=12):
-            zoo.train(animal, model, optimizer, 12)
+            zoo.train(case, model, optimizer, 12)
             state = everything(model, optimizer)
             random = [state[name] for name in ("torch", "numpy", "python")]
             return random, list(model.state_dict()), optimizer.state_dict()["param_groups"]
@@ -202,15 +200,15 @@ def test_no_rule_touches_the_random_generators_the_groups_or_the_state_dicts_key
 
 
 def test_the_flags_are_the_users_own_after_a_step_that_a_scaler_threw_away(policy):
-    animal, model, optimizer = zoo.start("pre_ln")
+    case, model, optimizer = zoo.start("pre_ln")
     scaler = torch.amp.GradScaler("cpu")
     with gradsift.apply(model, optimizer, policy(FREEZE)):
-        zoo.train(animal, model, optimizer, 1)
-        scaler.scale(animal.loss(model) * torch.inf).backward()
+        zoo.train(case, model, optimizer, 1)
+        scaler.scale(case.loss(model) * torch.inf).backward()
         scaler.step(optimizer)
         assert all(flags(model))
         model.tokens.requires_grad_(False)
-        zoo.train(animal, model, optimizer, 2)
+        zoo.train(case, model, optimizer, 2)
     assert (model.tokens.weight.requires_grad, model.positions.weight.requires_grad) == (
         False,
         True,

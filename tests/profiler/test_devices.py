@@ -74,7 +74,7 @@ def test_values_are_right_when_the_device_lags(name, lagging):
 
 
 def test_it_waits_only_at_the_end_and_overflows_do_not_count(lagging, hooks_left):
-    animal, model, _ = zoo.start("mlp")
+    case, model, _ = zoo.start("mlp")
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     scaler = torch.amp.GradScaler("cpu")
     waits = []
@@ -82,7 +82,7 @@ def test_it_waits_only_at_the_end_and_overflows_do_not_count(lagging, hooks_left
         for attempt in range(32):
             optimizer.zero_grad()
             overflows = attempt in (5, 20)
-            scaler.scale(animal.loss(model) * (1e36 if overflows else 1)).backward()
+            scaler.scale(case.loss(model) * (1e36 if overflows else 1)).backward()
             scaler.step(optimizer)
             scaler.update()
             if not overflows:
@@ -112,10 +112,10 @@ def test_on_cuda_values_are_right_and_the_run_is_unchanged(name, monkeypatch):
             torch.device("cuda"),
             torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
         ):
-            animal, model, optimizer = zoo.start(name)
+            case, model, optimizer = zoo.start(name)
             seen = Reference(model)
             run = watch and gradsift.profile(model, optimizer, detail="full")
-            test_loops.plain(animal, model, [optimizer], seen)
+            test_loops.plain(case, model, [optimizer], seen)
         if run:
             run.close()
         return seen, everything(model, optimizer)
@@ -150,13 +150,13 @@ def test_on_cuda_ordinary_steps_do_not_synchronise():
 @cuda
 @pytest.mark.parametrize("name", ["gru", "lstm", "resnet"])
 def test_on_cuda_highway_is_probed_and_exact_at_full_depth(policy, name):
-    animal = zoo.ZOO[name]
+    case = zoo.ZOO[name]
 
     def gradients(attach):
-        model = animal.new().double().cuda()
+        model = case.new().double().cuda()
         optimizer = torch.optim.SGD(model.parameters(), lr=0)
         with attach(model, optimizer), torch.device("cuda"):
-            animal.loss(model).backward()
+            case.loss(model).backward()
             optimizer.step()
         return [parameter.grad for parameter in model.parameters()]
 

@@ -21,12 +21,12 @@ from tests.reference import everything
 
 
 def test_hooks_come_off_after_the_last_step_while_training_goes_on(hooks_left, capsys):
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     with gradsift.profile(model, optimizer, steps=3, name="first") as run:
-        zoo.train(animal, model, optimizer, 3, run)
+        zoo.train(case, model, optimizer, 3, run)
         assert hooks_left(optimizer) == 0
         assert gradsift.load().status == "finished"
-        zoo.train(animal, model, optimizer, 4, run)
+        zoo.train(case, model, optimizer, 4, run)
         run.log(late=1.0)
     stored = gradsift.load()
     assert (stored.id, stored.name, stored.steps) == (run.id, "first", 3)
@@ -40,11 +40,11 @@ def test_hooks_come_off_after_the_last_step_while_training_goes_on(hooks_left, c
 
 
 def test_ending_does_not_disturb_hooks_that_were_added_later(hooks_left):
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     fired = []
     with gradsift.profile(model, optimizer, steps=2), gradsift.profile(model, optimizer, steps=2):
         theirs = optimizer.register_step_post_hook(lambda *_: fired.append(1))
-        zoo.train(animal, model, optimizer, 6)
+        zoo.train(case, model, optimizer, 6)
     theirs.remove()
     assert len(fired) == 6
     assert hooks_left(optimizer) == 0
@@ -52,9 +52,9 @@ def test_ending_does_not_disturb_hooks_that_were_added_later(hooks_left):
 
 
 def test_steps_can_be_read_while_the_run_goes_on():
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     with gradsift.profile(model, optimizer):
-        zoo.train(animal, model, optimizer, 5)
+        zoo.train(case, model, optimizer, 5)
         deadline = time.monotonic() + 30
         while (stored := gradsift.load()).steps < 5 and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -66,10 +66,10 @@ def test_steps_can_be_read_while_the_run_goes_on():
     [(ValueError(), "failed"), (KeyboardInterrupt(), "interrupted"), (SystemExit(0), "finished")],
 )
 def test_an_exception_passes_through_and_the_steps_are_kept(error, status):
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     with pytest.raises(type(error)), gradsift.profile(model, optimizer):
-        zoo.train(animal, model, optimizer, 2)
-        animal.loss(model)
+        zoo.train(case, model, optimizer, 2)
+        case.loss(model)
         raise error
     assert (gradsift.load().status, gradsift.load().steps) == (status, 2)
 
@@ -96,11 +96,11 @@ def test_without_with_the_run_ends_with_its_process(ending, status):
 
 
 def test_log_belongs_to_the_latest_backward_pass():
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     with gradsift.profile(model, optimizer, start_step=100) as run:
         for step in range(2):
             for micro_batch in range(2):
-                animal.loss(model).backward()
+                case.loss(model).backward()
                 run.log(before=10 * step + micro_batch)
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
@@ -144,14 +144,14 @@ def boom(*args, **kwargs):
     ],
 )
 def test_a_bug_of_ours_is_one_warning_and_training_goes_on(owner, name, monkeypatch, hooks_left):
-    animal, model, optimizer = zoo.start("resnet")
-    zoo.train(animal, model, optimizer, 6)
+    case, model, optimizer = zoo.start("resnet")
+    zoo.train(case, model, optimizer, 6)
     expected = everything(model, optimizer)
     monkeypatch.setattr(owner, name, boom)
-    animal, model, optimizer = zoo.start("resnet")
+    case, model, optimizer = zoo.start("resnet")
     with pytest.warns(gradsift.GradsiftWarning, match="planted") as caught:
         run = gradsift.profile(model, optimizer)
-        zoo.train(animal, model, optimizer, 6, run)
+        zoo.train(case, model, optimizer, 6, run)
     assert len(caught) == 1
     assert everything(model, optimizer) == expected
     assert hooks_left(optimizer) == 0
@@ -159,31 +159,31 @@ def test_a_bug_of_ours_is_one_warning_and_training_goes_on(owner, name, monkeypa
 
 def test_warnings_as_errors_do_not_end_training(monkeypatch, capsys):
     monkeypatch.setattr(collector.Statistics, "before_update", boom)
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     with warnings.catch_warnings(), gradsift.profile(model, optimizer):
         warnings.simplefilter("error")
-        zoo.train(animal, model, optimizer, 2)
+        zoo.train(case, model, optimizer, 2)
     assert "planted" in capsys.readouterr().err
 
 
 def test_a_step_that_raised_does_not_hide_the_next_ones():
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     with gradsift.profile(model, optimizer):
         with pytest.raises(RuntimeError, match="planted"):
             optimizer.step(boom)
-        zoo.train(animal, model, optimizer, 3)
+        zoo.train(case, model, optimizer, 3)
     assert gradsift.load().steps == 3
 
 
 def test_the_model_saves_and_copies_at_any_step_and_the_copy_records_nothing():
-    animal, model, optimizer = zoo.start("post_ln")
+    case, model, optimizer = zoo.start("post_ln")
     with gradsift.profile(model, optimizer):
         for _ in range(6):
-            loss = animal.loss(model)
+            loss = case.loss(model)
             saved = io.BytesIO()
             torch.save((model, optimizer), saved)
             assert b"gradsift" not in saved.getvalue()
-            zoo.train(animal, *copy.deepcopy((model, optimizer)), 1)
+            zoo.train(case, *copy.deepcopy((model, optimizer)), 1)
             loss.backward()
             optimizer.step()
     assert gradsift.load().steps == 6
@@ -229,9 +229,9 @@ def test_a_long_profile_is_not_read_back_into_the_training_process(monkeypatch, 
     monkeypatch.setattr("gradsift.profiler.run._USUAL_STEPS", 3)
     monkeypatch.setattr("gradsift.profiler.run._MOST_SUMMED_UP", 20)
     for steps, pointed in [(3, False), (4, True)]:
-        animal, model, optimizer = zoo.start("mlp")
+        case, model, optimizer = zoo.start("mlp")
         with gradsift.profile(model, optimizer):
-            zoo.train(animal, model, optimizer, steps)
+            zoo.train(case, model, optimizer, steps)
         said = capsys.readouterr().err
         assert f"profiled {steps} steps" in said
         assert ("gradsift report" in said, "Too few steps" in said) == (pointed, not pointed)

@@ -18,18 +18,18 @@ from tests.reference import (
     everything,
     seed_everything,
 )
-from tests.zoo import ZOO, Animal
+from tests.zoo import ZOO, ModelCase
 
 # Enough for every kind of traced step, and a sampled pair after the first ten.
 STEPS = 21
 
 
-def plain(animal, model, optimizers, seen, *, micro_batches=1, clip=None, keep=False, amp=False):
+def plain(case, model, optimizers, seen, *, micro_batches=1, clip=None, keep=False, amp=False):
     for _ in range(STEPS):
         model.zero_grad(set_to_none=not keep)
         for _ in range(micro_batches):
             with torch.autocast("cpu", torch.bfloat16, enabled=amp):
-                loss = animal.loss(model) / micro_batches
+                loss = case.loss(model) / micro_batches
             loss.backward()
         if clip:
             nn.utils.clip_grad_norm_(model.parameters(), clip)
@@ -40,16 +40,16 @@ def plain(animal, model, optimizers, seen, *, micro_batches=1, clip=None, keep=F
         seen.updated()
 
 
-def backwards(animal, model, optimizers, seen):
-    plain(animal, model, optimizers[::-1], seen)
+def backwards(case, model, optimizers, seen):
+    plain(case, model, optimizers[::-1], seen)
 
 
-def scaled(animal, model, optimizers, seen):
+def scaled(case, model, optimizers, seen):
     scaler = torch.amp.GradScaler("cpu", init_scale=1024)
     for attempt in range(STEPS + 2):
         model.zero_grad()
         overflows = attempt in (0, 8)
-        scaler.scale(animal.loss(model) * (float("inf") if overflows else 1)).backward()
+        scaler.scale(case.loss(model) * (float("inf") if overflows else 1)).backward()
         if not overflows:
             seen.gradients(scaler.get_scale())
         scaler.step(optimizers[0])
@@ -58,10 +58,10 @@ def scaled(animal, model, optimizers, seen):
             seen.updated()
 
 
-def with_closure(animal, model, optimizers, seen):
+def with_closure(case, model, optimizers, seen):
     def closure():
         model.zero_grad()
-        loss = animal.loss(model)
+        loss = case.loss(model)
         loss.backward()
         if not calls:
             seen.gradients()
@@ -74,24 +74,24 @@ def with_closure(animal, model, optimizers, seen):
         seen.updated()
 
 
-def with_evaluation(animal, model, optimizers, seen):
+def with_evaluation(case, model, optimizers, seen):
     for _ in range(STEPS):
         with torch.inference_mode():
-            animal.loss(model.eval())
+            case.loss(model.eval())
         model.train().zero_grad()
-        animal.loss(model).backward()
+        case.loss(model).backward()
         seen.gradients()
         optimizers[0].step()
         seen.updated()
 
 
-def in_one_autocast_region(animal, model, optimizers, seen):
+def in_one_autocast_region(case, model, optimizers, seen):
     for _ in range(STEPS):
         model.zero_grad()
         with torch.autocast("cpu", torch.bfloat16):
             with torch.no_grad():
-                animal.loss(model)
-            loss = animal.loss(model)
+                case.loss(model)
+            loss = case.loss(model)
         loss.backward()
         assert all(parameter.grad is not None for parameter in model.parameters())
         seen.gradients()
@@ -99,10 +99,10 @@ def in_one_autocast_region(animal, model, optimizers, seen):
         seen.updated()
 
 
-def without_backward(animal, model, optimizers, seen):
+def without_backward(case, model, optimizers, seen):
     parameters = list(model.parameters())
     for _ in range(STEPS):
-        gradients = torch.autograd.grad(animal.loss(model), parameters)
+        gradients = torch.autograd.grad(case.loss(model), parameters)
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
         seen.gradients()
@@ -186,7 +186,7 @@ def wide_resnet():
 
 partial = functools.partial
 MLP = ZOO["mlp"]
-LOOPS = {name: (animal, adam, plain) for name, animal in ZOO.items()} | {
+LOOPS = {name: (case, adam, plain) for name, case in ZOO.items()} | {
     "accumulation": (ZOO["pre_ln"], adam, partial(plain, micro_batches=3)),
     "clipping": (MLP, adam, partial(plain, clip=0.5)),
     "zeroed_in_place": (MLP, adam, partial(plain, keep=True)),
@@ -203,25 +203,25 @@ LOOPS = {name: (animal, adam, plain) for name, animal in ZOO.items()} | {
     "evaluation": (ZOO["post_ln"], adam, with_evaluation),
     "evaluation_under_autocast": (MLP, adam, in_one_autocast_region),
     "autograd_grad": (MLP, adam, without_backward),
-    "bfloat16": (Animal(lambda: zoo.mlp().bfloat16(), zoo.vectors), adam, plain),
-    "float64": (Animal(lambda: zoo.mlp().double(), zoo.vectors), adam, plain),
-    "channels_last": (Animal(wide_resnet, zoo.images), sgd, plain),
-    "complex": (Animal(Complex, zoo.vectors), adam, plain),
-    "sparse": (Animal(sparse, zoo.tokens), sgd, plain),
-    "oddments": (Animal(Oddments, zoo.tokens), adam, plain),
-    "checkpoint": (Animal(partial(Checkpointed, False), zoo.images), adam, plain),
-    "checkpoint_reentrant": (Animal(partial(Checkpointed, True), zoo.images), adam, plain),
+    "bfloat16": (ModelCase(lambda: zoo.mlp().bfloat16(), zoo.vectors), adam, plain),
+    "float64": (ModelCase(lambda: zoo.mlp().double(), zoo.vectors), adam, plain),
+    "channels_last": (ModelCase(wide_resnet, zoo.images), sgd, plain),
+    "complex": (ModelCase(Complex, zoo.vectors), adam, plain),
+    "sparse": (ModelCase(sparse, zoo.tokens), sgd, plain),
+    "oddments": (ModelCase(Oddments, zoo.tokens), adam, plain),
+    "checkpoint": (ModelCase(partial(Checkpointed, False), zoo.images), adam, plain),
+    "checkpoint_reentrant": (ModelCase(partial(Checkpointed, True), zoo.images), adam, plain),
 }
 
 
 def go(name, detail):
-    animal, make_optimizers, loop = LOOPS[name]
+    case, make_optimizers, loop = LOOPS[name]
     seed_everything()
-    model = animal.new()
+    model = case.new()
     optimizers = make_optimizers(model)
     seen = Reference(model)
     with gradsift.profile(model, optimizers, detail=detail) if detail else contextlib.nullcontext():
-        loop(animal, model, optimizers, seen)
+        loop(case, model, optimizers, seen)
     return seen, everything(model, *optimizers)
 
 

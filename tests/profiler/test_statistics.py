@@ -19,12 +19,12 @@ from tests import zoo
 
 @pytest.mark.parametrize("by_norm", [True, False])
 def test_how_often_clipping_bites_is_recorded_and_said(by_norm):
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     bit, norms = [], []
     with gradsift.profile(model, optimizer):
         for step in range(12):
             optimizer.zero_grad()
-            (animal.loss(model) * (100 if step % 3 == 0 else 0.01)).backward()
+            (case.loss(model) * (100 if step % 3 == 0 else 0.01)).backward()
             before = torch.cat([p.grad.flatten() for p in model.parameters()]).double()
             # One imported by name before the profile began, and both given a generator.
             (clip_grad_norm_ if by_norm else nn.utils.clip_grad_value_)(model.parameters(), 1.0)
@@ -41,13 +41,13 @@ def test_how_often_clipping_bites_is_recorded_and_said(by_norm):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_clipping_of_an_overflow_or_of_another_model_does_not_count(fused):
-    animal, model, _ = zoo.start("mlp")
+    case, model, _ = zoo.start("mlp")
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)
     scaler, other = torch.amp.GradScaler("cpu"), nn.Linear(1, 1)
     with gradsift.profile(model, optimizer):
         for factor in (1, 1e36, 1):
             optimizer.zero_grad()
-            scaler.scale(animal.loss(model) * factor).backward()
+            scaler.scale(case.loss(model) * factor).backward()
             scaler.unscale_(optimizer)
             clip_grad_norm_(model.parameters(), 100.0)
             other.weight.grad = torch.ones(1, 1)
@@ -75,12 +75,12 @@ def test_the_histogram_counts_magnitudes():
 
 
 def test_the_learning_rate_is_recorded_also_when_it_is_a_tensor():
-    animal, model, _ = zoo.start("mlp")
+    case, model, _ = zoo.start("mlp")
     optimizer = torch.optim.SGD(model.parameters(), torch.tensor(0.5))
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
     with gradsift.profile(model, optimizer):
         for _ in range(3):
-            zoo.train(animal, model, optimizer, 1)
+            zoo.train(case, model, optimizer, 1)
             schedule.step()
     assert gradsift.load().frame("steps")["lr"].tolist() == [0.5, 0.25, 0.125]
 
@@ -109,11 +109,11 @@ QUERIES = {
 @pytest.mark.parametrize("name", QUERIES)
 def test_heads_are_compared_in_every_layout(name):
     layer, count, queries = QUERIES[name]
-    animal = zoo.ZOO.get(name, zoo.Animal(neox, zoo.tokens))
-    model = animal.new()
+    case = zoo.ZOO.get(name, zoo.ModelCase(neox, zoo.tokens))
+    model = case.new()
     optimizer = torch.optim.Adam(model.parameters())
     with gradsift.profile(model, optimizer):
-        zoo.train(animal, model, optimizer, 1)
+        zoo.train(case, model, optimizer, 1)
     heads = [part.flatten().double() for part in queries(model.get_submodule(layer)).chunk(count)]
     cosines = [
         F.cosine_similarity(*pair, 0, 1e-30).item() for pair in itertools.combinations(heads, 2)
@@ -125,11 +125,11 @@ def test_heads_are_compared_in_every_layout(name):
 
 
 def test_the_sampled_cosine_is_near_the_exact_one():
-    animal = zoo.Animal(lambda: zoo.GPT(zoo.VOCABULARY, zoo.LENGTH, 96, 2), zoo.tokens)
-    model = animal.new()
+    case = zoo.ModelCase(lambda: zoo.GPT(zoo.VOCABULARY, zoo.LENGTH, 96, 2), zoo.tokens)
+    model = case.new()
     optimizer = torch.optim.Adam(model.parameters())
     with gradsift.profile(model, optimizer), gradsift.profile(model, optimizer, detail="full"):
-        zoo.train(animal, model, optimizer, 41)
+        zoo.train(case, model, optimizer, 41)
     sampled, exact = (gradsift.load(run=run).frame("gradients") for run in (1, 2))
     large = [name for name, parameter in model.named_parameters() if parameter.numel() > 4096]
     errors = (sampled["cosine"] - exact["cosine"])[sampled["parameter"].isin(large)].abs().dropna()

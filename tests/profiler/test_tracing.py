@@ -112,10 +112,10 @@ def test_a_frozen_backbone_under_no_grad_is_training_time(clock):
 
 
 def test_backward_and_optimizer_time_are_divided():
-    animal, model, optimizer = zoo.start("pre_ln")
+    case, model, optimizer = zoo.start("pre_ln")
     model.blocks[0].mlp.up.requires_grad_(False)
     with gradsift.profile(model, optimizer):
-        zoo.train(animal, model, optimizer, 3)
+        zoo.train(case, model, optimizer, 3)
     stored = gradsift.load()
     times = stored.frame("timings").set_index("layer")
     parts = times["input_grad_ms"] + times["weight_grad_ms"]
@@ -137,9 +137,9 @@ def test_only_a_probe_times_a_convolutions_two_gradients_apart(probes, monkeypat
         return (3.0, 1.0) if timed[-1] else ()
 
     monkeypatch.setattr(products, "time_convolution", spy)
-    animal, model, optimizer = zoo.start("resnet")
+    case, model, optimizer = zoo.start("resnet")
     with gradsift.profile(model, optimizer, probes=probes):
-        zoo.train(animal, model, optimizer, 3)
+        zoo.train(case, model, optimizer, 3)
     shares = {node.shares[:2] for node in read_run(locate(None)).graph.nodes}
     assert ((0.75, 0.25) in shares, (0.5, 0.5) in shares) == (probes, not probes)
     # Four kinds of convolution need both gradients; the stem's input needs none.
@@ -163,10 +163,10 @@ def test_products_compute_their_gradients_in_the_order_that_we_assume(product, b
 
 @pytest.mark.parametrize("name", ["mlp", "resnet", "pre_ln"])
 def test_flops_equal_torchs_own_count(name):
-    animal, model, optimizer = zoo.start(name)
+    case, model, optimizer = zoo.start(name)
     with gradsift.profile(model, optimizer):
-        zoo.train(animal, model, optimizer, 2)
-    loss = animal.loss(model)
+        zoo.train(case, model, optimizer, 2)
+    loss = case.loss(model)
     with FlopCounterMode(display=False) as counter:
         loss.backward()
     theirs = {
@@ -209,9 +209,9 @@ def test_the_seed_which_bears_the_start_of_the_trace_is_no_kernel():
 
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_layers_have_timings_and_kernels(name):
-    animal, model, optimizer = zoo.start(name)
+    case, model, optimizer = zoo.start(name)
     with gradsift.profile(model, optimizer):
-        zoo.train(animal, model, optimizer, 5)
+        zoo.train(case, model, optimizer, 5)
     stored = gradsift.load()
     kinds = (nn.Linear, nn.Conv2d, nn.RNNBase)
     # MultiheadAttention uses its out_proj without calling it.
@@ -222,11 +222,11 @@ def test_layers_have_timings_and_kernels(name):
 
 
 def test_kernel_calls_equal_those_that_torch_reports():
-    animal, model, optimizer = zoo.start("pre_ln")
+    case, model, optimizer = zoo.start("pre_ln")
     with gradsift.profile(model, optimizer):
-        zoo.train(animal, model, optimizer, 5)
+        zoo.train(case, model, optimizer, 5)
     optimizer.zero_grad()
-    loss = animal.loss(model)
+    loss = case.loss(model)
     with profile() as theirs:
         loss.backward()
     expected = {event.key: event.count for event in theirs.key_averages()}
@@ -242,38 +242,38 @@ def _products(profiler):
 @pytest.mark.parametrize("wait", range(7))
 @pytest.mark.parametrize("theirs_first", [True, False])
 def test_a_scheduled_profiler_of_the_users_is_left_whole(wait, theirs_first):
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     theirs = profile(schedule=schedule(wait=wait, warmup=2, active=2, repeat=1))
     run = None if theirs_first else gradsift.profile(model, optimizer)
     with theirs, run or gradsift.profile(model, optimizer):
         for _ in range(11):
-            zoo.train(animal, model, optimizer, 1)
+            zoo.train(case, model, optimizer, 1)
             theirs.step()
     assert _products(theirs) == 2 * 5
     assert "another torch.profiler" in read_run(locate(None)).info.notes[0]
 
 
 def test_a_profiler_that_the_user_has_prepared_by_hand_is_left_whole():
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     theirs = profile()
     with theirs:  # Used once, it no longer shows in torch's step tracker.
         pass
     with gradsift.profile(model, optimizer):
         theirs.prepare_trace()
-        zoo.train(animal, model, optimizer, 3)
+        zoo.train(case, model, optimizer, 3)
         theirs.start_trace()
-        zoo.train(animal, model, optimizer, 1)
+        zoo.train(case, model, optimizer, 1)
         theirs.stop_trace()
     assert _products(theirs) == 5
     assert gradsift.load().frame("kernels").empty
 
 
 def test_a_profiler_of_the_users_around_any_one_step_is_left_whole():
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     with gradsift.profile(model, optimizer):
         for _ in range(7):
             with torch.autograd.profiler.profile() as theirs:
-                zoo.train(animal, model, optimizer, 1)
+                zoo.train(case, model, optimizer, 1)
             assert _products(theirs) == 5
 
 
@@ -286,12 +286,12 @@ def test_a_compiled_model_gets_statistics_and_a_note(given):
         graphs.append(graph)
         return graph.forward
 
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     source = (lambda x: model(x)) if given == "function" else model
     compiled = torch.compile(source, backend=backend, fullgraph=True)
     with gradsift.profile(compiled if given == "wrapper" else model, optimizer):
         for _ in range(8):
-            compiled(animal.batch()[0]).sum().backward()
+            compiled(case.batch()[0]).sum().backward()
             optimizer.step()
     data = read_run(locate(None))
     assert data.series["grad_norm"].measured.all()
@@ -304,7 +304,7 @@ def test_a_compiled_model_gets_statistics_and_a_note(given):
 def test_a_compiled_teacher_beside_the_model_is_compiled_once():
     torch.compiler.reset()
     graphs = []
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     teacher = torch.compile(
         zoo.PostNorm().eval(),
         backend=lambda graph, _: graphs.append(graph) or graph,
@@ -314,16 +314,16 @@ def test_a_compiled_teacher_beside_the_model_is_compiled_once():
         for _ in range(14):
             with torch.no_grad():
                 teacher(zoo.tokens()[0])
-            zoo.train(animal, model, optimizer, 1)
+            zoo.train(case, model, optimizer, 1)
     assert len(graphs) == 1
     assert len(gradsift.load().frame("timings"))
 
 
 def test_a_scripted_model_gets_statistics_and_a_note():
-    animal, model, optimizer = zoo.start("mlp")
+    case, model, optimizer = zoo.start("mlp")
     scripted = torch.jit.script(model)
     with gradsift.profile(scripted, optimizer):
-        zoo.train(animal, scripted, optimizer, 5)
+        zoo.train(case, scripted, optimizer, 5)
     data = read_run(locate(None))
     assert data.series["grad_norm"].measured.sum() == 5 * 6
     assert "scripted" in data.info.notes[0]
@@ -333,10 +333,10 @@ def test_tracing_keeps_no_graph_alive():
     class Marker:
         pass
 
-    animal, model, optimizer = zoo.start("resnet")
+    case, model, optimizer = zoo.start("resnet")
     with gradsift.profile(model, optimizer):
         for step in range(8):
-            loss, marker = animal.loss(model), Marker()
+            loss, marker = case.loss(model), Marker()
             loss.grad_fn.metadata["marker"] = marker
             alive = weakref.ref(marker)
             loss.backward()

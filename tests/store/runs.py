@@ -34,7 +34,7 @@ def put(opened, steps):
 def finish(opened):
     opened.close("finished")
     assert opened.flush(LONG_S)
-    until(lambda: opened._courier.finished)
+    until(lambda: opened._thread.finished)
 
 
 def stored(path, name=None, steps=3):

@@ -10,7 +10,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 import gradsift
-from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.server import router
 from gradsift.dashboard.server.asgi import create_app
 from gradsift.dashboard.server.patches import plain
@@ -24,13 +24,13 @@ from tests.store.runs import connected, finish, put, steps_of, stored, writer
 @pytest.mark.postgres
 def test_the_whole_loop_on_a_server_never_shows_its_password(postgres, policy, capsys):
     url = postgres.new_database()
-    empty = router.draw(Library(locate(url)), Links(), "/")
+    empty = router.draw(RunCache(locate(url)), Links(), "/")
     assert empty.title == "No runs yet"
 
     def train(steps, seed, attach):
-        animal, model, optimizer = zoo.start("pre_ln", seed)
+        case, model, optimizer = zoo.start("pre_ln", seed)
         with attach(model, optimizer) as run:
-            zoo.train(animal, model, optimizer, steps, run)
+            zoo.train(case, model, optimizer, steps, run)
         return {"score": seed}
 
     train(22, 0, lambda *pair: gradsift.profile(*pair, db=url))

@@ -16,7 +16,7 @@ from gradsift.records import (
     Node,
     PassTimes,
     Probe,
-    Race,
+    RecurrentTiming,
     Row,
     Skip,
     Step,
@@ -68,7 +68,7 @@ def step_records(number):
         layers=st.tuples(TEXT),
         cosine=arrays(float, (2, 3)),
         relative_error=arrays(float, (2, 3)),
-        races=few(st.builds(Race, TEXT, MS, MS, MS, MS)).map(tuple),
+        races=few(st.builds(RecurrentTiming, TEXT, MS, MS, MS, MS)).map(tuple),
         passes=maybe(st.builds(PassTimes, MS, MS, MS)),
         step=at,
     )

@@ -79,11 +79,11 @@ def test_writers_can_start_on_a_new_database_at_once(db, monkeypatch):
 
 def test_a_live_run_that_is_topped_up_equals_one_read_whole(db, monkeypatch):
     monkeypatch.setattr("gradsift.store.writer.thread._COMMIT_EVERY_S", 1000)
-    animal, model, optimizer = zoo.start("resnet")
+    case, model, optimizer = zoo.start("resnet")
     path, known = db, None
     with gradsift.profile(model, optimizer, db=db) as run:
         for steps in (0, 1, 3, 0, 9):
-            zoo.train(animal, model, optimizer, steps, run)
+            zoo.train(case, model, optimizer, steps, run)
             run.log(loss=1.0)  # Late, for a step that may have been read already.
             assert run._writer.flush(LONG_S)
             earlier, known, whole = known, read_run(path, known=known), read_run(path)

@@ -79,7 +79,9 @@ def test_a_signal_handler_may_flush_or_close_at_any_line_of_a_put(file, only_whe
     assert line > 10
 
 
-def test_a_backlog_goes_in_chunks_and_the_run_ends_with_the_last(db, only_when_asked, monkeypatch):
+def test_buffered_records_go_in_chunks_and_the_run_ends_with_the_last(
+    db, only_when_asked, monkeypatch
+):
     seen, commit = [], commits.Committer.commit
 
     def watched(*arguments):

@@ -14,7 +14,7 @@ import numpy as np
 
 from gradsift.advisor.analysis.layers import rate_still_rising, telling_steps
 from gradsift.advisor.cost.pricing import flags
-from gradsift.advisor.cost.replay import Course
+from gradsift.advisor.cost.replay import SimulatedRun
 from gradsift.records import Floats, Graph, RunData
 
 # What a share of the progress costs when it is lost. Others cannot make up for a fresh layer.
@@ -81,10 +81,10 @@ class Harm:
         training = ~flags(frozen, len(self.progress))
         return self._own @ training, self._before @ training
 
-    def of_resting(self, course: Course) -> float:
+    def of_resting(self, simulated: SimulatedRun) -> float:
         """Over a whole run that drops no branch."""
-        harms = self.of_freezing([plan.frozen for plan in course.plans])
-        return float(course.shares @ (weight_at(course.times) * harms))
+        harms = self.of_freezing([plan.frozen for plan in simulated.plans])
+        return float(simulated.shares @ (weight_at(simulated.times) * harms))
 
 
 def _later_means(data: RunData, statistic: str) -> Floats:

@@ -8,9 +8,9 @@ from collections.abc import Collection
 
 from gradsift.advisor.analysis.layers import module_times
 from gradsift.policy import Highway, Skipped
-from gradsift.policy.resolved import Fitted
+from gradsift.policy.resolved import ResolvedRule
 from gradsift.policy.rules import CHECK_EVERY
-from gradsift.records import Race, RunData, ancestors
+from gradsift.records import RecurrentTiming, RunData, ancestors
 
 # Where nothing timed them: the input gradients' share of a backward pass, and its share of a step.
 _INPUT_SHARE, _BACKWARD_SHARE = 0.63, 0.6
@@ -23,7 +23,7 @@ class Speeds:
 
     def __init__(self, data: RunData) -> None:
         self._data = data
-        self._races: dict[str, list[Race]] = {}
+        self._races: dict[str, list[RecurrentTiming]] = {}
         for race in (race for probe in data.probes for race in probe.races):
             self._races.setdefault(race.layer, []).append(race)
         #: The recurrent layers that were timed.
@@ -73,7 +73,7 @@ class Speeds:
         """The share of a step that a plan's `highway` rules save. Through joins it is negative."""
         return min(1.0, sum(self._saving(fitted, plan) for fitted in plan.highways))
 
-    def _saving(self, fitted: Fitted[Highway], plan: Skipped) -> float:
+    def _saving(self, fitted: ResolvedRule[Highway], plan: Skipped) -> float:
         k = fitted.rule.level.k
         if fitted.recurrent is None:
             return 0.0 if k is None or not fitted.branches else 1 - 1 / self.of_depth(k)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradsift.advisor.cost.pricing import dropped_flags, flags, priceable, saving
 from gradsift.advisor.cost.reliability import cautions
-from gradsift.advisor.cost.replay import Course, replay
+from gradsift.advisor.cost.replay import SimulatedRun, replay
 from gradsift.policy import Highway, Policy
 from gradsift.records import Floats, Model, RunData, ancestors
 
@@ -41,32 +41,32 @@ class Preview:
 
 def preview(policy: Policy, data: RunData, total_steps: int) -> Preview:
     """Raises `PolicyError` if the policy does not fit the run's model."""
-    course = replay(policy, data, total_steps)
-    warnings = course.fit.cautions() + [
+    simulated = replay(policy, data, total_steps)
+    warnings = simulated.fit.cautions() + [
         f"The {guard} guard would hold a rule back in {share:.0%} of steps."
         for guard in ("min_gap", "max_skipped")
-        if (share := course.held_by(guard))
+        if (share := simulated.held_by(guard))
     ]
-    saved = saving(course, data) if priceable(data) else None
+    saved = saving(simulated, data) if priceable(data) else None
     doubts = cautions(data) if saved is not None and policy.rules else []
-    return Preview(saved, warnings + doubts, _planned(course, data.model))
+    return Preview(saved, warnings + doubts, _planned(simulated, data.model))
 
 
-def _planned(course: Course, model: Model) -> SkipMap:
+def _planned(simulated: SimulatedRun, model: Model) -> SkipMap:
     places = {name: place for place, name in enumerate(model.modules)}
     owners = [places[p.layer] if p.trainable else None for p in model.parameters]
     frozen = {
         numbers: {place for number in numbers if (place := owners[number]) is not None}
-        for numbers in {plan.frozen for plan in course.plans}
+        for numbers in {plan.frozen for plan in simulated.plans}
     }
-    touched = flags([frozen[plan.frozen] for plan in course.plans], len(places))
-    touched[[places[b.name] for b in model.branches or ()]] |= dropped_flags(course.plans, model)
-    for fitted in course.fit.of_kind(Highway):
-        acting = [fitted in plan.highways for plan in course.plans]
+    touched = flags([frozen[plan.frozen] for plan in simulated.plans], len(places))
+    touched[[places[b.name] for b in model.branches or ()]] |= dropped_flags(simulated.plans, model)
+    for fitted in simulated.fit.of_kind(Highway):
+        acting = [fitted in plan.highways for plan in simulated.plans]
         touched[[places[name] for name in fitted.recurrent or fitted.branches]] |= acting
-    weights = np.zeros((len(course.plans), len(course.edges) - 1))
-    weights[np.arange(len(weights)), course.parts] = course.shares
-    return _ordered(model, course.edges, touched @ (weights / weights.sum(axis=0)))
+    weights = np.zeros((len(simulated.plans), len(simulated.edges) - 1))
+    weights[np.arange(len(weights)), simulated.parts] = simulated.shares
+    return _ordered(model, simulated.edges, touched @ (weights / weights.sum(axis=0)))
 
 
 def skipped(data: RunData) -> SkipMap:

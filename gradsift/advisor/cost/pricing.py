@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from gradsift.advisor.cost.highway_speed import Speeds
-from gradsift.advisor.cost.replay import Course, replay
+from gradsift.advisor.cost.replay import SimulatedRun, replay
 from gradsift.policy import Policy, Skipped
 from gradsift.records import Flags, Floats, Graph, Model, RunData
 
@@ -32,17 +32,19 @@ def predict(policy: Policy, data: RunData, total_steps: int) -> float:
     return saving(replay(policy, data, total_steps), data)
 
 
-def saving(course: Course, data: RunData) -> float:
+def saving(simulated: SimulatedRun, data: RunData) -> float:
     graph = data.graph
     assert graph is not None
-    saved = float(course.shares @ saved_ms(course.plans, data.model, graph))
-    if any(plan.highways for plan in course.plans):
+    saved = float(simulated.shares @ saved_ms(simulated.plans, data.model, graph))
+    if any(plan.highways for plan in simulated.plans):
         speeds = Speeds(data)
-        saved += graph.step_ms * float(course.shares @ [speeds.saving(p) for p in course.plans])
+        saved += graph.step_ms * float(
+            simulated.shares @ [speeds.saving(p) for p in simulated.plans]
+        )
     all_read = sum(p.size for p in data.model.parameters if p.trainable and not p.unused)
-    passed_over = course.elements_read + _COPY_OVER_READ * course.elements_copied
+    passed_over = simulated.elements_read + _COPY_OVER_READ * simulated.elements_copied
     own = graph.reading_ms * float(passed_over) / max(all_read, 1)
-    if any(plan.frozen or plan.dropped or plan.highways for plan in course.plans):
+    if any(plan.frozen or plan.dropped or plan.highways for plan in simulated.plans):
         own += _bookkeeping_ms(data, graph)
     return min(1.0, (saved - own) / graph.step_ms)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradsift.policy import BranchDrop, Fisher, History, Periodic, Policy, Schedule, Skipped
-from gradsift.policy.resolved import Fit
+from gradsift.policy.resolved import ResolvedPolicy
 from gradsift.policy.rules import Intermittent
 from gradsift.records import Floats, RunData
 
@@ -24,10 +24,10 @@ _MANY_LAYERS = 100
 
 
 @dataclass(frozen=True)
-class Course:
+class SimulatedRun:
     """The kinds of step that a run would have."""
 
-    fit: Fit
+    fit: ResolvedPolicy
     #: The steps at which the run's parts begin, and then its end.
     edges: list[int]
     plans: list[Skipped]
@@ -46,7 +46,9 @@ class Course:
         return float(self.shares @ [guard in plan.held_by for plan in self.plans])
 
 
-def replay(policy: Policy, data: RunData, total_steps: int, stretch: int = _STRETCH) -> Course:
+def replay(
+    policy: Policy, data: RunData, total_steps: int, stretch: int = _STRETCH
+) -> SimulatedRun:
     schedule = Schedule(policy, data.model, total_steps)
     stretch = min(stretch, _enough(schedule.fit))
     sizes = np.array([parameter.size for parameter in data.model.parameters])
@@ -72,10 +74,10 @@ def replay(policy: Policy, data: RunData, total_steps: int, stretch: int = _STRE
                 copied += share * sizes[moved].sum()
     shares, moments = np.array(list(found.values())).T
     parts, plans = map(list, zip(*found, strict=True))
-    return Course(schedule.fit, edges, plans, parts, shares, moments / shares, read, copied)
+    return SimulatedRun(schedule.fit, edges, plans, parts, shares, moments / shares, read, copied)
 
 
-def _enough(fit: Fit) -> int:
+def _enough(fit: ResolvedPolicy) -> int:
     """Steps for a stretch. A large model averages over its layers, so it needs fewer."""
     if not fit.of_kind(Intermittent):
         branches = sum(len(fitted.branches) for fitted in fit.of_kind(BranchDrop))
@@ -87,7 +89,7 @@ def _enough(fit: Fit) -> int:
     return math.lcm(_SHORTEST, *periods)
 
 
-def _edges(fit: Fit, total_steps: int) -> list[int]:
+def _edges(fit: ResolvedPolicy, total_steps: int) -> list[int]:
     """No rule starts or ends within a part."""
     cuts = {part * total_steps // _PARTS for part in range(_PARTS + 1)}
     cuts |= {fit.warmup, fit.warmup + fit.ramp}

@@ -158,8 +158,10 @@ class Candidates:
     def _weigh(self, text: str, rule: Rule) -> Candidate:
         policy = Policy(format=FORMAT, rules=(rule,))
         glance = _GLANCE if len(self._model.layers) < _MANY_LAYERS else _BRIEF_GLANCE
-        course = replay(policy, self._data, self._total_steps, glance)
-        return Candidate(text, policy, saving(course, self._data), self.harm.of_resting(course))
+        simulated = replay(policy, self._data, self._total_steps, glance)
+        return Candidate(
+            text, policy, saving(simulated, self._data), self.harm.of_resting(simulated)
+        )
 
     def _periodic(self) -> Iterator[tuple[str, Rule]]:
         guards, parameters = Guards(), self._model.parameters

@@ -21,7 +21,7 @@ _FSDP = "torch.distributed.fsdp._fully_shard"
 
 
 @dataclass(frozen=True)
-class Spread:
+class Parallelism:
     engine: Engine
     #: Global ranks. The first stores the run.
     ranks: tuple[int, ...]
@@ -56,9 +56,9 @@ def key_value_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
-def find_spread(
+def find_parallelism(
     modules: Sequence[nn.Module], parameters: Sequence[Tensor], wrappers: Sequence[Any]
-) -> Spread | None:
+) -> Parallelism | None:
     """None in one process, and under any engine but these two."""
     if not dist.is_available() or not dist.is_initialized():
         return None
@@ -67,10 +67,12 @@ def find_spread(
         meshes = {shards.mesh_ranks(one) if id(one) in managed else None for one in sharded}
         ranks = meshes.pop()
         flat = all(one.device_mesh.ndim == 1 for one in sharded)  # type: ignore[attr-defined]
-        return None if ranks is None or meshes else Spread("FSDP2", ranks, meets_in_forward=flat)
+        return (
+            None if ranks is None or meshes else Parallelism("FSDP2", ranks, meets_in_forward=flat)
+        )
     wrappers = wrappers or _wrappers_of(parameters)
     groups = {tuple(dist.get_process_group_ranks(one.process_group)) for one in wrappers}
-    return Spread("DDP", groups.pop(), wrappers) if len(groups) == 1 else None
+    return Parallelism("DDP", groups.pop(), wrappers) if len(groups) == 1 else None
 
 
 def _wrappers_of(parameters: Sequence[Tensor]) -> list[Any]:

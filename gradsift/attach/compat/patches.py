@@ -16,7 +16,7 @@ import torch
 Listener = Callable[..., Callable[[], None] | None]
 
 
-class Tap:
+class FunctionPatch:
     def __init__(self, owner: Any, name: str) -> None:
         self._owner = owner
         self._name = name
@@ -60,4 +60,4 @@ class Tap:
 
 # Module backward hooks would change gradients' bits and fail on in-place operations, and by the
 # optimizer's hooks the graph is gone.
-BACKWARD = Tap(torch.autograd, "backward")
+BACKWARD = FunctionPatch(torch.autograd, "backward")

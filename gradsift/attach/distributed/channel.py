@@ -26,7 +26,7 @@ _HEAD, _FRAME = struct.Struct("<II"), 4 << 20
 GONE = (RuntimeError, ValueError, OSError)
 
 
-class Team:
+class RankChannel:
     """Creating one takes this rank's seat. Each rank's n-th run of a kind meets the others'."""
 
     def __init__(self, ranks: tuple[int, ...], kind: RunKind, run_id: int) -> None:

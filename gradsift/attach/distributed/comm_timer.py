@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from gradsift.attach.compat import engines, internals
-from gradsift.attach.compat.patches import Tap
+from gradsift.attach.compat.patches import FunctionPatch
 from gradsift.attach.device.clock import Clock, Stamp, Timeline
 from gradsift.attach.model.target import Target
 from gradsift.records import Engine
@@ -18,11 +18,11 @@ _WAITING = "waiting"
 
 
 @functools.cache
-def _taps(engine: Engine) -> list[Tap]:
-    return [Tap(owner, name) for owner, name in engines.collective_calls(engine)]
+def _patches(engine: Engine) -> list[FunctionPatch]:
+    return [FunctionPatch(owner, name) for owner, name in engines.collective_calls(engine)]
 
 
-class Traffic:
+class CommTimer:
     """Calls `report` with each stretch's start and end. In one process it does nothing."""
 
     def __init__(
@@ -30,19 +30,19 @@ class Traffic:
     ) -> None:
         #: That of a timed step, whose layers must not be charged for the wait.
         self.timeline: Timeline | None = None
-        spread = target.spread
-        self._engine = spread.engine if spread and len(spread.ranks) > 1 else None
+        parallelism = target.parallelism
+        self._engine = parallelism.engine if parallelism and len(parallelism.ranks) > 1 else None
         self._clock = clock
         self._report = report
-        self._shield = target.shield
+        self._error_handler = target.error_handler
         self._running: tuple[Stamp, Hashable] | None = None
-        self._listener = target.shield(self._on_call)
-        for tap in _taps(self._engine) if self._engine else ():
-            tap.listen(self._listener)
+        self._listener = target.error_handler(self._on_call)
+        for patch in _patches(self._engine) if self._engine else ():
+            patch.listen(self._listener)
 
     def remove(self) -> None:
-        for tap in _taps(self._engine) if self._engine else ():
-            tap.stop(self._listener)
+        for patch in _patches(self._engine) if self._engine else ():
+            patch.stop(self._listener)
 
     def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
         """DDP waits after the pass's last node. What this returns is called when the pass ends."""
@@ -50,8 +50,10 @@ class Traffic:
         if self._engine != "DDP" or node is None or not internals.takes_final_callbacks():
             return None
         # Ours is queued by the first node, and so runs before DDP's.
-        begin = self._shield(self._begin)
-        handle = node.register_prehook(self._shield(lambda _: internals.after_last_node(begin)))
+        begin = self._error_handler(self._begin)
+        handle = node.register_prehook(
+            self._error_handler(lambda _: internals.after_last_node(begin))
+        )
 
         def end() -> None:
             handle.remove()
@@ -64,7 +66,7 @@ class Traffic:
         if self._running is not None or not training or self._clock.capturing:
             return None
         self._begin()
-        return self._shield(self._end)
+        return self._error_handler(self._end)
 
     def _begin(self) -> None:
         self._running = self._clock.stamp(), self.timeline and self.timeline.switch(_WAITING)

@@ -42,15 +42,15 @@ class ModuleCalls:
         self._boundaries: list[int] = []
         self._owners: list[int | None] = []
         self._listener = ModuleListener(
-            functools.partial(target.shield(self._if_ours), self._enter),
-            functools.partial(target.shield(self._if_ours), self._leave),
+            functools.partial(target.error_handler(self._if_ours), self._enter),
+            functools.partial(target.error_handler(self._if_ours), self._leave),
         )
-        target.shield.removers.add(self.remove)
+        target.error_handler.removers.add(self.remove)
         self._listener.start()
 
     def remove(self) -> None:
         self._listener.stop()
-        self._target.shield.removers.discard(self.remove)
+        self._target.error_handler.removers.discard(self.remove)
 
     def owner(self, sequence: int) -> int | None:
         """The innermost module that was running when an autograd node was made."""

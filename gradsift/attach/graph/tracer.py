@@ -41,7 +41,7 @@ class Pass:
         self.handles, self.nodes = [], []
 
 
-class Survey:
+class GraphTracer:
     """Watches from now until `remove`. Its owner calls `add_pass` before each backward pass."""
 
     def __init__(self, target: Target, timeline: Timeline | None = None) -> None:
@@ -75,7 +75,7 @@ class Survey:
         seen = Pass(ops, joins, residuals, internals.in_backward(), nodes)
         for op in {*(join.op for join in joins), *(residual.join for residual in residuals)}:
             if ops[op].name == IN_PLACE:
-                confirm = self._target.shield(_confirmer(seen, op))
+                confirm = self._target.error_handler(_confirmer(seen, op))
                 seen.handles.append(nodes[op].register_hook(confirm))
         self.passes.append(seen)
         return seen

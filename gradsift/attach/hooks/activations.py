@@ -10,30 +10,33 @@ from typing import Any
 from torch import Tensor
 
 from gradsift.attach.compat import internals
-from gradsift.attach.compat.patches import Tap
-from gradsift.attach.hooks.errors import Shield
+from gradsift.attach.compat.patches import FunctionPatch
+from gradsift.attach.hooks.errors import HookErrorHandler
 
-_HOOKING, _RETAINING = Tap(Tensor, "register_hook"), Tap(Tensor, "retain_grad")
+_HOOKING, _RETAINING = FunctionPatch(Tensor, "register_hook"), FunctionPatch(Tensor, "retain_grad")
 
 
 class ActivationWatch:
     """Watches from now until `remove`."""
 
-    def __init__(self, shield: Shield) -> None:
+    def __init__(self, error_handler: HookErrorHandler) -> None:
         #: The sequence number of the first autograd node that it can vouch for.
         self.since = internals.next_sequence_number()
         #: Those of the nodes whose output has a hook.
         self.hooked: set[int] = set()
         self._retained: list[weakref.ref[Tensor]] = []
-        self._taps = {_HOOKING: shield(self._on_hook), _RETAINING: shield(self._on_retain)}
-        self._removers = shield.removers
+        self._patches = {
+            _HOOKING: error_handler(self._on_hook),
+            _RETAINING: error_handler(self._on_retain),
+        }
+        self._removers = error_handler.removers
         self._removers.add(self.remove)
-        for tap, listener in self._taps.items():
-            tap.listen(listener)
+        for patch, listener in self._patches.items():
+            patch.listen(listener)
 
     def remove(self) -> None:
-        for tap, listener in self._taps.items():
-            tap.stop(listener)
+        for patch, listener in self._patches.items():
+            patch.stop(listener)
         self._removers.discard(self.remove)
 
     @contextlib.contextmanager

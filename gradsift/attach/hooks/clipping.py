@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from gradsift.attach.compat import internals, shards
-from gradsift.attach.compat.patches import Tap
+from gradsift.attach.compat.patches import FunctionPatch
 from gradsift.attach.model.target import Target
 
-_BY_NORM = (Tap(*internals.CLIP_BY_NORM), Tap(torch.nn.utils, "clip_grads_with_norm_"))
-_BY_VALUE = Tap(torch.nn.utils, "clip_grad_value_")
+_BY_NORM = (
+    FunctionPatch(*internals.CLIP_BY_NORM),
+    FunctionPatch(torch.nn.utils, "clip_grads_with_norm_"),
+)
+_BY_VALUE = FunctionPatch(torch.nn.utils, "clip_grad_value_")
 
 
 class Clip(NamedTuple):
@@ -36,14 +39,14 @@ class ClipWatch:
         self._target = target
         self._guarded = guarded
         self._report = report
-        self._taps = dict.fromkeys(_BY_NORM, target.shield(self._on_norm))
-        self._taps[_BY_VALUE] = target.shield(self._on_value)
-        for tap, listener in self._taps.items():
-            tap.listen(listener)
+        self._patches = dict.fromkeys(_BY_NORM, target.error_handler(self._on_norm))
+        self._patches[_BY_VALUE] = target.error_handler(self._on_value)
+        for patch, listener in self._patches.items():
+            patch.listen(listener)
 
     def remove(self) -> None:
-        for tap, listener in self._taps.items():
-            tap.stop(listener)
+        for patch, listener in self._patches.items():
+            patch.stop(listener)
 
     def _on_norm(self, *args: Any, **kwargs: Any) -> None:
         self._guarded(self._by_norm, _named(("parameters", "max_norm", "total_norm"), args, kwargs))

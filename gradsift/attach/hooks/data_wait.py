@@ -19,7 +19,7 @@ from gradsift.attach.model.target import Target
 
 
 @dataclass
-class Gap:
+class DataWait:
     opened: Stamp
     #: The start of the first evaluation pass, and the end of the last.
     evaluation: list[Stamp] = field(default_factory=list)
@@ -35,30 +35,30 @@ class Gap:
         return max(0.0, self.closed.since(self.opened) - self.evaluation_s())
 
 
-class GapWatch:
+class DataWaitTimer:
     def __init__(self, target: Target, clock: Clock) -> None:
         self._target = target
         self._clock = clock
         self._thread = threading.get_ident()
-        self._gap: Gap | None = None
+        self._data_wait: DataWait | None = None
         self._evaluating: nn.Module | None = None
         self._listener = ModuleListener(
-            target.shield(self._on_enter), target.shield(self._on_leave)
+            target.error_handler(self._on_enter), target.error_handler(self._on_leave)
         )
 
-    def open(self, gaps: list[Gap]) -> None:
+    def open(self, data_waits: list[DataWait]) -> None:
         """Begin a gap, and add it to a step's."""
         self.remove()
         if self._target.compiled:
             return
         self._thread = threading.get_ident()
         self._listener.start()
-        self._gap = Gap(self._clock.stamp())
-        gaps.append(self._gap)
+        self._data_wait = DataWait(self._clock.stamp())
+        data_waits.append(self._data_wait)
 
     def remove(self) -> None:
         self._listener.stop()
-        self._gap, self._evaluating = None, None
+        self._data_wait, self._evaluating = None, None
 
     def _on_enter(self, module: nn.Module) -> None:
         if self._evaluating is not None or threading.get_ident() != self._thread:
@@ -66,24 +66,26 @@ class GapWatch:
         target = self._target
         if target.notice_compiled(module) or self._clock.capturing:
             self.remove()
-        elif self._gap and (target.module_number(module) is not None or target.is_wrapper(module)):
-            self._enter(self._gap, module)
+        elif self._data_wait and (
+            target.module_number(module) is not None or target.is_wrapper(module)
+        ):
+            self._enter(self._data_wait, module)
 
-    def _enter(self, gap: Gap, module: nn.Module) -> None:
+    def _enter(self, data_wait: DataWait, module: nn.Module) -> None:
         # Under `no_grad`, a frozen backbone or a reentrant checkpoint is still training.
         if internals.in_training_pass() or _all_frozen(module):
-            gap.closed = self._clock.stamp()
+            data_wait.closed = self._clock.stamp()
             self.remove()
             return
         self._evaluating = module
-        if not gap.evaluation:
-            gap.evaluation = [self._clock.stamp()]
+        if not data_wait.evaluation:
+            data_wait.evaluation = [self._clock.stamp()]
 
     def _on_leave(self, module: nn.Module, output: Any) -> None:
-        if module is not self._evaluating or self._gap is None:
+        if module is not self._evaluating or self._data_wait is None:
             return
         self._evaluating = None
-        self._gap.evaluation[1:] = [self._clock.stamp()]
+        self._data_wait.evaluation[1:] = [self._clock.stamp()]
 
 
 def _all_frozen(module: nn.Module) -> bool:

@@ -12,7 +12,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-class Shield:
+class HookErrorHandler:
     """Keeps the first error of any hook that it wraps, for the run to act on when that is safe.
 
     A run cannot take its hooks off from just anywhere, such as the middle of a backward pass.
@@ -30,7 +30,7 @@ class Shield:
             self.removers.pop()()
 
     def __call__(self, hook: Callable[_P, _T]) -> Callable[_P, _T | None]:
-        def shielded(*args: _P.args, **kwargs: _P.kwargs) -> _T | None:
+        def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _T | None:
             try:
                 return hook(*args, **kwargs)
             except Exception as error:
@@ -40,7 +40,7 @@ class Shield:
                     raise
                 return None
 
-        return shielded
+        return wrapped
 
 
 def from_signal_handler(error: BaseException) -> bool:

@@ -86,9 +86,11 @@ class RecurrenceWatch:
         self._names: dict[int, str] = {}
         # By thread, as torch keeps its modes.
         self._modes: dict[int, _Mode] = {}
-        self._removers = target.shield.removers
-        self._read = target.shield(self._as_recurrence)
-        self._listener = ModuleListener(target.shield(self._enter), target.shield(self._leave))
+        self._removers = target.error_handler.removers
+        self._read = target.error_handler(self._as_recurrence)
+        self._listener = ModuleListener(
+            target.error_handler(self._enter), target.error_handler(self._leave)
+        )
 
     def arm(self, layers: Collection[str]) -> None:
         self._leave()

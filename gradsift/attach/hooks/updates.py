@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from gradsift.attach.compat import internals
-from gradsift.attach.hooks.errors import Shield
+from gradsift.attach.hooks.errors import HookErrorHandler
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -24,7 +24,7 @@ class UpdateHooks:
     def __init__(
         self,
         optimizer: Optimizer,
-        shield: Shield,
+        error_handler: HookErrorHandler,
         before: Callable[[], bool | None],
         mark: Callable[[], None],
         after: Callable[[], None],
@@ -37,10 +37,12 @@ class UpdateHooks:
         self._depth = 0
         self._updating = False
         self._dispatching: object = None
-        self._shield = shield
-        self._pre = optimizer.register_step_pre_hook(torch.compiler.disable(shield(self._on_pre)))
+        self._error_handler = error_handler
+        self._pre = optimizer.register_step_pre_hook(
+            torch.compiler.disable(error_handler(self._on_pre))
+        )
         self._post = optimizer.register_step_post_hook(
-            torch.compiler.disable(shield(self._on_post))
+            torch.compiler.disable(error_handler(self._on_post))
         )
 
     def remove(self) -> None:
@@ -84,7 +86,7 @@ class UpdateHooks:
             elif self._active:
                 self._updating = bool(self._before())
 
-        entering, leaving = self._shield(before), self._shield(after)
+        entering, leaving = self._error_handler(before), self._error_handler(after)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             entering()

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from gradsift.attach.compat.patches import Tap
+from gradsift.attach.compat.patches import FunctionPatch
 from gradsift.attach.hooks.errors import from_signal_handler
 from gradsift.attach.lifecycle import sigterm
 from gradsift.attach.lifecycle.notebook import tie_to_cell
-from gradsift.attach.lifecycle.opening import Sink
+from gradsift.attach.lifecycle.opening import AnyWriter
 from gradsift.records import Status
 
-_DISBANDING = Tap(torch.distributed, "destroy_process_group")
+_DISBANDING = FunctionPatch(torch.distributed, "destroy_process_group")
 _FLUSH_S = 2.0
 
 
@@ -28,12 +28,12 @@ def status_after(error: BaseException | None) -> Status:
     return "finished" if isinstance(error, SystemExit) and not error.code else "failed"
 
 
-class Endings:
+class ExitHandlers:
     """`salvage` hands the last steps to the writer, and `drain` fetches the other ranks' parts."""
 
     def __init__(
         self,
-        writer: Sink,
+        writer: AnyWriter,
         close: Callable[[Status], None],
         salvage: Callable[[], None],
         drain: Callable[[], None] | None,

@@ -12,7 +12,7 @@ from gradsift.attach.hooks.errors import reraise_if_users
 from gradsift.errors import warn
 
 
-class Logbook:
+class MetricLogger:
     def __init__(self, clock: Clock) -> None:
         #: The backward passes so far.
         self.passes = 0

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradsift.attach.device.clock import Stamp
 from gradsift.attach.device.tensors import Values
-from gradsift.attach.hooks.data_wait import Gap
+from gradsift.attach.hooks.data_wait import DataWait
 from gradsift.records import Kernel, Probe, Row, Skip, Step, StepRecord
 
 
@@ -23,12 +23,12 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Draft:
+class PendingStep:
     #: Provisional while an earlier draft may yet turn out to have overflowed.
     step: int
     started: Stamp
     ended: Stamp | None = None
-    gaps: list[Gap] = field(default_factory=list)
+    data_waits: list[DataWait] = field(default_factory=list)
     overhead_s: float = 0.0
     #: The part of `overhead_s` that went on reading gradient norms.
     reading_s: float = 0.0
@@ -43,7 +43,7 @@ class Draft:
     #: A gradient scaler's verdict, if the device had not reached it. Nonzero: this was no step.
     overflow: Tensor | None = None
     #: Work on fetched values. It runs once the device has caught up, and fills in what follows.
-    jobs: list[Callable[[Draft], None]] = field(default_factory=list)
+    jobs: list[Callable[[PendingStep], None]] = field(default_factory=list)
     #: The optional fields of `Step`.
     columns: dict[str, Any] = field(default_factory=dict)
     series: dict[str, Row] = field(default_factory=dict)
@@ -79,7 +79,7 @@ class Draft:
         return self.ended.since(self.started) - self._evaluation_s()
 
     def _evaluation_s(self) -> float:
-        return sum(gap.evaluation_s() for gap in self.gaps)
+        return sum(data_wait.evaluation_s() for data_wait in self.data_waits)
 
     def optimizer_s(self) -> float:
         return sum(end.since(start) for start, end in self.updates)
@@ -90,7 +90,9 @@ class Draft:
         for job in self.jobs:
             job(self)
         self.jobs.clear()
-        if waits := [data_s for gap in self.gaps if (data_s := gap.data_s()) is not None]:
+        if waits := [
+            data_s for data_wait in self.data_waits if (data_s := data_wait.data_s()) is not None
+        ]:
             self.columns["data_ms"] = 1e3 * sum(waits)
         if evaluation_s := self._evaluation_s():
             self.columns["eval_ms"] = 1e3 * evaluation_s

@@ -8,27 +8,29 @@ from dataclasses import dataclass
 from typing import SupportsFloat
 
 from gradsift.attach.device.clock import Stamp
-from gradsift.attach.distributed.gatherer import Relay
-from gradsift.attach.lifecycle.pending_step import Draft
+from gradsift.attach.distributed.gatherer import StepGatherer
+from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.records import Metric, StepRecord
 
 
 @dataclass(frozen=True)
 class Logged:
-    draft: Draft
+    pending: PendingStep
     name: str
     value: SupportsFloat
 
 
-class Outbox:
-    def __init__(self, relay: Relay | None) -> None:
-        self.relay = relay
-        self._waiting: deque[tuple[Stamp, Draft | Logged]] = deque()
+class RecordQueue:
+    def __init__(self, gatherer: StepGatherer | None) -> None:
+        self.gatherer = gatherer
+        self._waiting: deque[tuple[Stamp, PendingStep | Logged]] = deque()
 
-    def add(self, item: Draft | Logged, ready: Stamp) -> None:
+    def add(self, item: PendingStep | Logged, ready: Stamp) -> None:
         self._waiting.append((ready, item))
 
-    def take(self, later: list[Draft], patience_s: float = 0.0) -> Iterator[StepRecord | Metric]:
+    def take(
+        self, later: list[PendingStep], patience_s: float = 0.0
+    ) -> Iterator[StepRecord | Metric]:
         """Yield what is ready. `later` are the drafts that have not been added yet.
 
         With any patience it yields all, and waits for the device as long as that takes.
@@ -38,16 +40,18 @@ class Outbox:
             ready.wait()
             if isinstance(item, Logged):
                 self._waiting.popleft()
-                yield Metric(item.draft.step, item.name, float(item.value))
+                yield Metric(item.pending.step, item.name, float(item.value))
             elif item.overflow is not None and item.overflow.any():
                 self._waiting.popleft()
-                for draft in (*self._drafts(), *later):
-                    draft.step -= 1
-            elif self.relay is None or self.relay.passes(item, len(self._drafts()), patience_s):
+                for pending in (*self._pending_steps(), *later):
+                    pending.step -= 1
+            elif self.gatherer is None or self.gatherer.passes(
+                item, len(self._pending_steps()), patience_s
+            ):
                 self._waiting.popleft()
                 yield item.record()
             else:
                 return
 
-    def _drafts(self) -> list[Draft]:
-        return [item for _, item in self._waiting if isinstance(item, Draft)]
+    def _pending_steps(self) -> list[PendingStep]:
+        return [item for _, item in self._waiting if isinstance(item, PendingStep)]

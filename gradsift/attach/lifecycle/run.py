@@ -14,19 +14,19 @@ from torch import Tensor
 from gradsift.attach.compat import internals
 from gradsift.attach.compat.patches import BACKWARD
 from gradsift.attach.device.clock import Clock, Stamp
-from gradsift.attach.distributed.channel import Team
-from gradsift.attach.distributed.comm_timer import Traffic
-from gradsift.attach.distributed.gatherer import Relay
+from gradsift.attach.distributed.channel import RankChannel
+from gradsift.attach.distributed.comm_timer import CommTimer
+from gradsift.attach.distributed.gatherer import StepGatherer
 from gradsift.attach.graph.ops import Backward
-from gradsift.attach.hooks.data_wait import GapWatch
+from gradsift.attach.hooks.data_wait import DataWaitTimer
 from gradsift.attach.hooks.errors import reraise_if_users
 from gradsift.attach.hooks.modules import silence_compile_warning
 from gradsift.attach.hooks.updates import UpdateHooks
-from gradsift.attach.lifecycle.exit_handlers import Endings, status_after
-from gradsift.attach.lifecycle.metric_logger import Logbook
-from gradsift.attach.lifecycle.opening import Sink
-from gradsift.attach.lifecycle.pending_step import Draft
-from gradsift.attach.lifecycle.record_queue import Logged, Outbox
+from gradsift.attach.lifecycle.exit_handlers import ExitHandlers, status_after
+from gradsift.attach.lifecycle.metric_logger import MetricLogger
+from gradsift.attach.lifecycle.opening import AnyWriter
+from gradsift.attach.lifecycle.pending_step import PendingStep
+from gradsift.attach.lifecycle.record_queue import Logged, RecordQueue
 from gradsift.attach.model.target import Target
 from gradsift.errors import warn
 from gradsift.records import Status, Step, StepRecord
@@ -42,40 +42,46 @@ class Run:
     #: Whether it must know at once if a step overflowed, even if that means waiting for the device.
     _needs_true_step = True
 
-    def __init__(self, target: Target, writer: Sink, team: Team | None, start_step: int) -> None:
+    def __init__(
+        self, target: Target, writer: AnyWriter, channel: RankChannel | None, start_step: int
+    ) -> None:
         self._target = target
         self._writer = writer
-        self._team = team
-        self._mustered = team is None
+        self._channel = channel
+        self._joined = channel is None
         self._pid = os.getpid()
         self._ended = False
         self._patience_s = _PATIENCE_S
         self._clock = Clock(target.anchor)
-        self._gaps = GapWatch(target, self._clock)
-        self._outbox = Outbox(Relay(team) if team else None)
-        self._logbook = Logbook(self._clock)
-        self._open = Draft(start_step, self._clock.stamp())
+        self._data_wait_timer = DataWaitTimer(target, self._clock)
+        self._queue = RecordQueue(StepGatherer(channel) if channel else None)
+        self._metric_logger = MetricLogger(self._clock)
+        self._open = PendingStep(start_step, self._clock.stamp())
         # The last step, while another optimizer may still add to it.
-        self._held: Draft | None = None
+        self._held: PendingStep | None = None
         # The step of the latest backward pass.
         self._latest = self._open
         self._marks: dict[int, list[Stamp]] = {}
         silence_compile_warning()
-        self._traffic = Traffic(target, self._clock, lambda *wait: self._open.waits.append(wait))
+        self._comm_timer = CommTimer(
+            target, self._clock, lambda *wait: self._open.waits.append(wait)
+        )
         self._hooks = [
             UpdateHooks(
                 optimizer,
-                target.shield,
+                target.error_handler,
                 before=functools.partial(self._guarded, self._begin_update, number),
                 mark=functools.partial(self._guarded, self._mark, number),
                 after=functools.partial(self._guarded, self._end_update, number),
             )
             for number, optimizer in enumerate(target.optimizers)
         ]
-        self._backward_listener = target.shield(self._begin_backward)
+        self._backward_listener = target.error_handler(self._begin_backward)
         BACKWARD.listen(self._backward_listener)
         drain = functools.partial(self._guarded, self._send, _PATIENCE_S)
-        self._endings = Endings(writer, self._close, self._salvage, drain if team else None)
+        self._exit_handlers = ExitHandlers(
+            writer, self._close, self._salvage, drain if channel else None
+        )
 
     @property
     def id(self) -> int:
@@ -92,7 +98,7 @@ class Run:
         A name that is logged several times in one step reads back as the mean. With several
         ranks, the first one's values are stored.
         """
-        self._target.shield(self._log)(metrics)
+        self._target.error_handler(self._log)(metrics)
 
     def close(self) -> None:
         """Remove every hook and store what is left. Closing again does nothing."""
@@ -115,11 +121,11 @@ class Run:
         """A backward pass is about to start. What this returns is called when it ends."""
         raise NotImplementedError
 
-    def _before_update(self, optimizer: int, draft: Draft) -> None:
+    def _before_update(self, optimizer: int, pending: PendingStep) -> None:
         """An optimizer's gradients are final."""
         raise NotImplementedError
 
-    def _after_update(self, optimizer: int, draft: Draft) -> None:
+    def _after_update(self, optimizer: int, pending: PendingStep) -> None:
         """An optimizer has updated its weights. The first one's update ends the step."""
         raise NotImplementedError
 
@@ -130,15 +136,17 @@ class Run:
         """Whether a step belongs to the run. It ends when the next one does not."""
         return True
 
-    def _on_mustered(self) -> None:
+    def _on_joined(self) -> None:
         """Every rank has attached, and none has updated a weight yet."""
 
-    def _on_alone(self, team: Team) -> None:
+    def _on_alone(self, channel: RankChannel) -> None:
         """Not every rank has attached."""
-        if team.leads:
+        if channel.leads:
             self._writer.note("Not every rank attached, so the slowest one is unknown.")
         else:
-            warn(f"Rank {team.rank} stores nothing. Attach on every rank, or on the first alone.")
+            warn(
+                f"Rank {channel.rank} stores nothing. Attach on every rank, or on the first alone."
+            )
             self._end("finished")
 
     def _on_error(self, error: Exception) -> None:
@@ -154,8 +162,8 @@ class Run:
             return None
         started = time.perf_counter()
         try:
-            if self._target.shield.error is not None:
-                raise self._target.shield.error
+            if self._target.error_handler.error is not None:
+                raise self._target.error_handler.error
             return action(*args)
         except Exception as error:
             reraise_if_users(error)
@@ -168,52 +176,52 @@ class Run:
         if os.getpid() != self._pid or self._clock.capturing:
             return
         for name, value in metrics.items():
-            number = self._logbook.read(name, value, self._latest.step, ended=self._ended)
+            number = self._metric_logger.read(name, value, self._latest.step, ended=self._ended)
             if number is not None:
-                self._outbox.add(Logged(self._latest, name, number), self._clock.stamp())
+                self._queue.add(Logged(self._latest, name, number), self._clock.stamp())
         if self._ended:
             self._send(self._patience_s)
         else:
             self._guarded(self._send)
 
-    def _muster(self) -> None:
+    def _join(self) -> None:
         """Once the ranks have shared a collective, all that will attach have."""
-        if self._team is not None and not self._mustered:
-            self._mustered = True
+        if self._channel is not None and not self._joined:
+            self._joined = True
             self._clock.stamp().wait()
-            if self._team.complete():
-                self._on_mustered()
+            if self._channel.complete():
+                self._on_joined()
             else:
-                self._team.leave()
-                self._outbox.relay = None
-                self._on_alone(self._team)
+                self._channel.leave()
+                self._queue.gatherer = None
+                self._on_alone(self._channel)
 
     def _begin_backward(self, *args: Any, **kwargs: Any) -> Callable[[], None] | None:
         self._latest = self._open
-        self._logbook.passes += 1
-        self._gaps.remove()
+        self._metric_logger.passes += 1
+        self._data_wait_timer.remove()
         backward = Backward.of(*args, **kwargs)
         ending = self._guarded(self._on_backward, backward)
         inner = internals.in_backward()
-        waiting = None if inner else self._guarded(self._traffic.on_backward, backward.roots)
+        waiting = None if inner else self._guarded(self._comm_timer.on_backward, backward.roots)
         end = functools.partial(self._guarded, self._end_backward, waiting, ending)
-        return self._target.shield(end)
+        return self._target.error_handler(end)
 
     def _end_backward(self, *endings: Callable[[], None] | None) -> None:
         for ending in filter(None, endings):
             ending()
         # Another micro-batch may follow. The first step has no gaps: its time is mostly set-up.
-        if self._open.gaps and not self._marks and not internals.in_backward():
-            self._gaps.open(self._open.gaps)
+        if self._open.data_waits and not self._marks and not internals.in_backward():
+            self._data_wait_timer.open(self._open.data_waits)
 
-    def _draft_for(self, optimizer: int) -> Draft:
+    def _pending_for(self, optimizer: int) -> PendingStep:
         # A later-listed optimizer may update just before the first one, or just after it.
         held = self._held
         return held if held is not None and optimizer not in held.updated else self._open
 
     def _begin_update(self, optimizer: int) -> bool:
-        self._gaps.remove()
-        self._muster()
+        self._data_wait_timer.remove()
+        self._join()
         # Under a gradient scaler, a fused optimizer is called even when it will change nothing.
         overflow = getattr(self._target.optimizers[optimizer], "found_inf", None)
         later = self._clock.lags and optimizer == 0 and not self._needs_true_step
@@ -226,15 +234,15 @@ class Run:
             if later and isinstance(overflow, Tensor):
                 self._open.overflow = self._clock.fetch(overflow)
             self._note_rate(self._open)
-        self._before_update(optimizer, self._draft_for(optimizer))
+        self._before_update(optimizer, self._pending_for(optimizer))
         self._marks[optimizer] = [self._clock.stamp()]
         return True
 
-    def _note_rate(self, draft: Draft) -> None:
+    def _note_rate(self, pending: PendingStep) -> None:
         rate = self._target.optimizers[0].param_groups[0].get("lr")
         if rate is not None:
             kept = self._clock.keep(rate)
-            draft.jobs.append(lambda done: done.columns.update(lr=float(kept)))
+            pending.jobs.append(lambda done: done.columns.update(lr=float(kept)))
 
     def _mark(self, optimizer: int) -> None:
         self._marks[optimizer].append(self._clock.stamp())
@@ -242,24 +250,24 @@ class Run:
     def _end_update(self, optimizer: int) -> None:
         self._mark(optimizer)
         marks = self._marks.pop(optimizer)
-        draft = self._draft_for(optimizer)
-        draft.updates += zip(marks[::2], marks[1::2], strict=False)
-        self._after_update(optimizer, draft)
-        draft.updated.add(optimizer)
+        pending = self._pending_for(optimizer)
+        pending.updates += zip(marks[::2], marks[1::2], strict=False)
+        self._after_update(optimizer, pending)
+        pending.updated.add(optimizer)
         if optimizer == 0:
-            draft.ended = self._clock.stamp()
-            draft.overhead_s += draft.ended.host - marks[-1].host
-            self._latest = draft  # Also for gradients that came from `autograd.grad`.
-            self._held, self._open = draft, Draft(draft.step + 1, draft.ended)
+            pending.ended = self._clock.stamp()
+            pending.overhead_s += pending.ended.host - marks[-1].host
+            self._latest = pending  # Also for gradients that came from `autograd.grad`.
+            self._held, self._open = pending, PendingStep(pending.step + 1, pending.ended)
         if self._held is not None and len(self._held.updated) == len(self._hooks):
             self._release_held()
         if not self._ended:
-            self._gaps.open(self._open.gaps)
+            self._data_wait_timer.open(self._open.data_waits)
 
     def _release_held(self) -> None:
-        draft, self._held = self._held, None
-        if draft is not None:
-            self._outbox.add(draft, self._clock.stamp())
+        pending, self._held = self._held, None
+        if pending is not None:
+            self._queue.add(pending, self._clock.stamp())
         # At the run's last step it waits, so that the hooks come off on time.
         over = not self._wants(self._open.step)
         self._send(self._patience_s if over or self._ended else 0.0)
@@ -267,8 +275,8 @@ class Run:
             self._end("finished")
 
     def _send(self, patience_s: float = 0.0) -> None:
-        later = [draft for draft in (self._held, self._open) if draft is not None]
-        for record in self._outbox.take(later, patience_s):
+        later = [pending for pending in (self._held, self._open) if pending is not None]
+        for record in self._queue.take(later, patience_s):
             if isinstance(record, StepRecord):
                 self._writer.put(record)
                 self._on_stored(record.step)
@@ -283,7 +291,7 @@ class Run:
     def _close(self, status: Status) -> None:
         if os.getpid() == self._pid:
             self._end(status)
-            self._logbook.close()
+            self._metric_logger.close()
 
     def _end(self, status: Status) -> None:
         for hooks in self._hooks:
@@ -294,16 +302,16 @@ class Run:
         self._patience_s = _PATIENCE_S if status == "finished" else _HASTE_S
         BACKWARD.stop(self._backward_listener)
         try:
-            self._gaps.remove()
-            self._traffic.remove()
-            self._target.shield.remove_all()
+            self._data_wait_timer.remove()
+            self._comm_timer.remove()
+            self._target.error_handler.remove_all()
             self._detach()
             self._release_held()
         except Exception as error:  # It must not replace the exception that the loop is raising.
             reraise_if_users(error)
             warn(f"The last steps of run {self.id} are lost ({type(error).__name__}: {error}).")
         finally:
-            if self._team is not None:
-                self._team.leave()
+            if self._channel is not None:
+                self._channel.leave()
             self._writer.close(status)
-            self._endings.remove()
+            self._exit_handlers.remove()

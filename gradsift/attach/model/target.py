@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradsift.attach.compat import engines, internals
-from gradsift.attach.hooks.errors import Shield
+from gradsift.attach.hooks.errors import HookErrorHandler
 from gradsift.errors import GradsiftError
 from gradsift.records import Model, Parameter
 
@@ -58,7 +58,7 @@ class Target:
         self.compiled = False
         #: It is under `nn.DataParallel`, whose copies of the layers we never see.
         self.replicated = False
-        self.shield = Shield()
+        self.error_handler = HookErrorHandler()
         self._wrappers: list[nn.Module] = []
         self.module_names: list[str] = []
         self.modules: list[nn.Module] = []
@@ -84,11 +84,13 @@ class Target:
                 )
         #: The parameter whose device sets the run's clock.
         self.anchor = self.parameters[self.held_by(0)[0]]
-        self.spread = engines.find_spread(self._with_wrappers, self.parameters, self._wrappers)
+        self.parallelism = engines.find_parallelism(
+            self._with_wrappers, self.parameters, self._wrappers
+        )
 
     @property
     def sharded(self) -> bool:
-        return self.spread is not None and self.spread.engine == "FSDP2"
+        return self.parallelism is not None and self.parallelism.engine == "FSDP2"
 
     def notice_stand_ins(self) -> None:
         """FSDP2 makes the copies that it computes with in a layer's first forward pass."""
@@ -96,7 +98,9 @@ class Target:
             self._stand_ins = engines.stand_ins(self._with_wrappers)
 
     def is_wrapper(self, module: nn.Module) -> bool:
-        return self.spread is not None and any(module is one for one in self.spread.wrappers)
+        return self.parallelism is not None and any(
+            module is one for one in self.parallelism.wrappers
+        )
 
     def module_number(self, module: nn.Module | None) -> int | None:
         return self._module_numbers.get(id(module))
@@ -163,8 +167,8 @@ class Target:
             layers,
             recurrent=recurrent,
             types=types,
-            ranks=len(self.spread.ranks) if self.spread else 1,
-            engine=self.spread.engine if self.spread else None,
+            ranks=len(self.parallelism.ranks) if self.parallelism else 1,
+            engine=self.parallelism.engine if self.parallelism else None,
         )
 
     def _unwrap(self, module: nn.Module) -> nn.Module:

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gradsift.dashboard.pages import highway, layer, overview, policy, redundancy, timing
-from gradsift.dashboard.run_cache import View
+from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.records import RunKind
 
 
 class Page(NamedTuple):
     title: str
-    draw: Callable[[Canvas, View], list[Any]]
+    draw: Callable[[Canvas, CachedRun], list[Any]]
     kinds: tuple[RunKind, ...] = ("profile",)
     #: Whether `gradsift report --html` has it.
     offline: bool = False

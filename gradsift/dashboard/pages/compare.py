@@ -13,7 +13,7 @@ from gradsift.advisor.comparison.outcomes import Outcome, applied_policy, curves
 from gradsift.advisor.cost.preview import skipped
 from gradsift.dashboard.figures import base, costs, lines, maps
 from gradsift.dashboard.pages.overview import lead
-from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.dashboard.ui.widgets import card, hint, shown
@@ -27,7 +27,7 @@ _NONE, _AUTO = "none", " "
 _NEAR = 3
 
 
-def draw(canvas: Canvas, library: Library) -> list[Any]:
+def draw(canvas: Canvas, library: RunCache) -> list[Any]:
     stored = library.runs()
     if len(stored) < 2:
         canvas.live = True
@@ -124,7 +124,7 @@ def draw(canvas: Canvas, library: Library) -> list[Any]:
     ]
 
 
-def _likely(library: Library, stored: Sequence[RunInfo], b: str | None) -> tuple[str, str, str]:
+def _likely(library: RunCache, stored: Sequence[RunInfo], b: str | None) -> tuple[str, str, str]:
     """The latest run with rules, the plain run before it, and a shorter plain one after it."""
 
     def plain(info: RunInfo) -> bool:
@@ -168,7 +168,7 @@ def _answer(found: Comparison, arms: dict[str, Outcome]) -> list[Any]:
     ]
 
 
-def _courses(library: Library, found: Comparison, arms: dict[str, Outcome]) -> list[base.Figure]:
+def _courses(library: RunCache, found: Comparison, arms: dict[str, Outcome]) -> list[base.Figure]:
     name = found.target_metric
     if name is None:
         return [base.empty("Call run.log(loss=loss) in every run to see this.")] * 2

@@ -10,7 +10,7 @@ from gradsift.advisor.cost.highway_speed import Speeds
 from gradsift.advisor.recommendation.highway import MIN_COSINE, HighwayAdvice, advise
 from gradsift.dashboard.figures import highway
 from gradsift.dashboard.pages.overview import lead
-from gradsift.dashboard.run_cache import View
+from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.dashboard.ui.widgets import card, hint, shown
@@ -22,7 +22,7 @@ _WHAT = (
 )
 
 
-def draw(canvas: Canvas, view: View) -> list[Any]:
+def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
     data = view.data
     if not data.probes:
         why = canvas.text("why", html.P(advise(data).sentence))
@@ -105,7 +105,7 @@ def _tiles(advice: HighwayAdvice) -> Any:
     )
 
 
-def _speed(canvas: Canvas, view: View, advice: HighwayAdvice, probe: Probe) -> Any:
+def _speed(canvas: Canvas, view: CachedRun, advice: HighwayAdvice, probe: Probe) -> Any:
     speeds, ks = Speeds(view.data), sorted({level.k or 0 for level in probe.levels})
     if probe.along == "time" and speeds.layers:
         lines = {

@@ -12,13 +12,13 @@ from gradsift.advisor.cost.pricing import ANY_LENGTH
 from gradsift.dashboard.figures import base, lines, maps
 from gradsift.dashboard.figures.statistics import STATISTICS, Statistic
 from gradsift.dashboard.pages.timing import KERNEL_COLUMNS, kernel_rows
-from gradsift.dashboard.run_cache import View
+from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.dashboard.ui.widgets import card, hint, shown
 from gradsift.errors import UnknownRunError
 from gradsift.policy.names import nearest
-from gradsift.policy.resolved import Fit
+from gradsift.policy.resolved import ResolvedPolicy
 from gradsift.policy.wording import effect
 from gradsift.records import HEADS, Series, label
 
@@ -26,7 +26,7 @@ _TIME = Statistic("Own time", "", "ms")
 _HEADS = Statistic("Heads' similarity", "", "cosine", (-1, 1))
 
 
-def draw(canvas: Canvas, view: View) -> list[Any]:
+def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
     model = view.data.model
     # The root module's name is empty, which a select would take for no choice.
     asked = "" if canvas.query.get("name") == " " else canvas.query.get("name")
@@ -81,7 +81,7 @@ def draw(canvas: Canvas, view: View) -> list[Any]:
     ]
 
 
-def _facts(view: View, name: str) -> Any:
+def _facts(view: CachedRun, name: str) -> Any:
     model, time = view.data.model, view.module_times.get(name)
     summary = next((one for one in view.layers if one.layer == name), None)
     return widgets.tiles(
@@ -96,12 +96,12 @@ def _facts(view: View, name: str) -> Any:
     )
 
 
-def _treatment(canvas: Canvas, view: View, name: str) -> list[Any]:
+def _treatment(canvas: Canvas, view: CachedRun, name: str) -> list[Any]:
     """What the recommended policy does to it, and the findings that name it."""
     report, model = view.report, view.data.model
     own = set(model.columns_by_layer().get(name, ()))
     said = []
-    for fitted in Fit(report.policy, model, ANY_LENGTH).rules if report.policy else ():
+    for fitted in ResolvedPolicy(report.policy, model, ANY_LENGTH).rules if report.policy else ():
         inside = [
             b for b in model.branches or () if b.name in fitted.branches and own & {*b.parameters}
         ]
@@ -142,7 +142,7 @@ def _lines(series: Series, columns: dict[int, tuple[str, str]]) -> Iterator[line
             yield lines.Line(name, series.steps[rows], series.values[rows, column], colour)
 
 
-def _panels(view: View, name: str, numbers: list[int]) -> dict[Statistic, list[lines.Line]]:
+def _panels(view: CachedRun, name: str, numbers: list[int]) -> dict[Statistic, list[lines.Line]]:
     data, module = view.data, view.data.model.modules.index(name)
     parameters = {
         number: (

@@ -10,7 +10,7 @@ from dash import html
 
 from gradsift.advisor import Report
 from gradsift.dashboard.figures import base, costs, lines
-from gradsift.dashboard.run_cache import View
+from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.dashboard.ui.widgets import card, hint, shown
@@ -41,7 +41,7 @@ def lead(text: str) -> list[Any]:
     return [html.P(first, className="lead"), *(html.P(more, className="soft") for more in rest)]
 
 
-def draw(canvas: Canvas, view: View) -> list[Any]:
+def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
     report = view.report
     times = card(
         "Where a step's time goes",
@@ -92,7 +92,7 @@ def _answer(canvas: Canvas, report: Report) -> list[Any]:
     return [*lead(report.verdict), widgets.row(widgets.tiles(figures), action, kind="spread")]
 
 
-def _logged(canvas: Canvas, view: View) -> html.Section:
+def _logged(canvas: Canvas, view: CachedRun) -> html.Section:
     logged: dict[str, list[tuple[int, float]]] = {}
     for metric in view.data.metrics:
         logged.setdefault(metric.name, []).append((metric.step, metric.value))
@@ -112,7 +112,7 @@ def _logged(canvas: Canvas, view: View) -> html.Section:
     )
 
 
-def _finding(canvas: Canvas, view: View, finding: Finding) -> html.Div:
+def _finding(canvas: Canvas, view: CachedRun, finding: Finding) -> html.Div:
     run, links = view.info.id, canvas.links
     where: list[Any] = []
     for layer in finding.layers[:_LAYERS_NAMED]:
@@ -147,7 +147,7 @@ def _finding(canvas: Canvas, view: View, finding: Finding) -> html.Div:
     return widgets.row(*parts, kind="finding")
 
 
-def _cost(view: View) -> str:
+def _cost(view: CachedRun) -> str:
     time, steps = view.report.time, view.data.steps
     if time is None:
         return "No step has been stored yet."

@@ -14,7 +14,7 @@ from gradsift.advisor.cost.pricing import ANY_LENGTH
 from gradsift.advisor.recommendation.candidates import GoalName
 from gradsift.dashboard.figures import base, maps
 from gradsift.dashboard.pages.overview import lead
-from gradsift.dashboard.run_cache import View
+from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.dashboard.ui.policy_editor import Editor
@@ -29,7 +29,7 @@ _USAGE = """with gradsift.apply(model, optimizer, "policy.yaml", total_steps={})
     ...  # the same training loop"""
 
 
-def draw(canvas: Canvas, view: View) -> list[Any]:
+def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
     if view.info.kind == "apply":
         return _applied(canvas, view)
     goals = typing.get_args(GoalName)
@@ -141,7 +141,7 @@ def _file(canvas: Canvas, policy: Policy | None, total: int | None) -> html.Sect
     )
 
 
-def _applied(canvas: Canvas, view: View) -> list[Any]:
+def _applied(canvas: Canvas, view: CachedRun) -> list[Any]:
     report = view.report
     if report.policy is None:
         return [widgets.message("No rules", report.verdict)]

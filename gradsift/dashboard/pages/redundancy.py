@@ -11,7 +11,7 @@ from gradsift.advisor.analysis.groups import GROUPINGS, groups
 from gradsift.advisor.analysis.layers import by_layer, telling_steps, typical
 from gradsift.dashboard.figures import costs, maps
 from gradsift.dashboard.figures.statistics import STATISTICS
-from gradsift.dashboard.run_cache import View
+from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.dashboard.ui.widgets import card, column, hint
@@ -30,7 +30,7 @@ _COLUMNS = [
 _STATISTICS = {name: statistic.title for name, statistic in STATISTICS.items()}
 
 
-def draw(canvas: Canvas, view: View) -> list[Any]:
+def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
     data, run = view.data, view.info.id
     name, pick = canvas.select("statistic", "Statistic", _STATISTICS, "grad_norm", 190)
     grouping, group = canvas.select(
@@ -86,7 +86,7 @@ def draw(canvas: Canvas, view: View) -> list[Any]:
 
 
 def _worth(
-    canvas: Canvas, view: View, members: Mapping[str, list[str]], links: Mapping[str, str]
+    canvas: Canvas, view: CachedRun, members: Mapping[str, list[str]], links: Mapping[str, str]
 ) -> Any:
     known = {one.layer: one for one in view.layers if one.backward_ms and one.progress is not None}
     total = sum(one.backward_ms or 0.0 for one in view.layers)
@@ -111,7 +111,7 @@ def _worth(
     )
 
 
-def _heads(canvas: Canvas, view: View, wanted: str) -> Any:
+def _heads(canvas: Canvas, view: CachedRun, wanted: str) -> Any:
     data = view.data
     if not data.series[HEADS[0]].measured.any():
         return None
@@ -131,7 +131,7 @@ def _heads(canvas: Canvas, view: View, wanted: str) -> Any:
     )
 
 
-def _rows(canvas: Canvas, view: View, layers: set[str]) -> list[dict[str, Any]]:
+def _rows(canvas: Canvas, view: CachedRun, layers: set[str]) -> list[dict[str, Any]]:
     fields = [one["field"] for one in _COLUMNS[1:]]
     return [
         {

@@ -7,7 +7,7 @@ from typing import Any
 
 from dash import html
 
-from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.dashboard.ui.widgets import column
@@ -31,7 +31,7 @@ _COLUMNS = [
 ]
 
 
-def first_run(canvas: Canvas, library: Library) -> list[Any]:
+def first_run(canvas: Canvas, library: RunCache) -> list[Any]:
     canvas.live = True
     return [
         widgets.message(
@@ -45,7 +45,7 @@ def first_run(canvas: Canvas, library: Library) -> list[Any]:
     ]
 
 
-def draw(canvas: Canvas, library: Library) -> list[Any]:
+def draw(canvas: Canvas, library: RunCache) -> list[Any]:
     canvas.live = True  # A new run may start at any time.
     wanted, search = canvas.search("search", "Search", "name, model, status, verdict")
     rows, deadline = [], time.monotonic() + _JUDGING_S

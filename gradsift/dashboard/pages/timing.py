@@ -12,7 +12,7 @@ from dash import html
 from gradsift.advisor.analysis import ranks
 from gradsift.advisor.analysis.kernels import Bound, bound_of, latest
 from gradsift.dashboard.figures import base, costs, lines
-from gradsift.dashboard.run_cache import View
+from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.dashboard.ui.widgets import card, column, hint
@@ -34,7 +34,7 @@ KERNEL_COLUMNS = [
 ]
 
 
-def kernel_rows(canvas: Canvas, view: View, kernels: Sequence[Kernel]) -> list[dict[str, Any]]:
+def kernel_rows(canvas: Canvas, view: CachedRun, kernels: Sequence[Kernel]) -> list[dict[str, Any]]:
     """The costliest first."""
     step_ms = view.time.step_ms if view.time else 0.0
     return [
@@ -55,7 +55,7 @@ def kernel_rows(canvas: Canvas, view: View, kernels: Sequence[Kernel]) -> list[d
     ]
 
 
-def draw(canvas: Canvas, view: View) -> list[Any]:
+def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
     orders = {"phase": "phase, then module", "module": "module, then phase"}
     order, pick = canvas.select("order", "Split by", orders, "phase")
     times = view.module_times
@@ -117,7 +117,7 @@ def draw(canvas: Canvas, view: View) -> list[Any]:
     ]
 
 
-def _ranks(canvas: Canvas, view: View) -> list[Any]:
+def _ranks(canvas: Canvas, view: CachedRun) -> list[Any]:
     if (said := ranks.describe(view.data)) is None:
         return []
     steps = ranks.ordinary(view.data)
@@ -140,7 +140,7 @@ def _ranks(canvas: Canvas, view: View) -> list[Any]:
     ]
 
 
-def _by_name(view: View, kernels: Sequence[Kernel]) -> list[tuple[str, float, Bound | None]]:
+def _by_name(view: CachedRun, kernels: Sequence[Kernel]) -> list[tuple[str, float, Bound | None]]:
     """Each with what limits most of its time, the costliest first."""
     times: dict[str, dict[Bound | None, float]] = defaultdict(lambda: defaultdict(float))
     for kernel in kernels:
@@ -150,7 +150,10 @@ def _by_name(view: View, kernels: Sequence[Kernel]) -> list[tuple[str, float, Bo
 
 
 def _costly(
-    canvas: Canvas, view: View, totals: Sequence[tuple[str, float, Bound | None]], step_ms: float
+    canvas: Canvas,
+    view: CachedRun,
+    totals: Sequence[tuple[str, float, Bound | None]],
+    step_ms: float,
 ) -> list[Any]:
     def line(subject: Any, ms: float, bound: Bound | None) -> list[Any]:
         limit = f", and is {bound}-bound" if bound else ""

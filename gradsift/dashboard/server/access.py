@@ -48,7 +48,7 @@ def checked_root(path: str) -> str:
     return "".join(f"/{part}" for part in parts)
 
 
-class Gate:
+class AccessMiddleware:
     """Checks the host and the token, and takes off the prefix if a proxy has not."""
 
     def __init__(self, app: ASGIApp, *, local_only: bool, token: str | None, root: str) -> None:

@@ -14,8 +14,8 @@ from a2wsgi import WSGIMiddleware
 from fastapi import FastAPI
 from fastapi.middleware.gzip import GZipMiddleware
 
-from gradsift.dashboard.run_cache import Library
-from gradsift.dashboard.server.access import Gate, is_loopback
+from gradsift.dashboard.run_cache import RunCache
+from gradsift.dashboard.server.access import AccessMiddleware, is_loopback
 from gradsift.dashboard.server.dash_app import create_dash
 from gradsift.dashboard.server.routes import create_api
 from gradsift.dashboard.ui.links import Links
@@ -26,7 +26,7 @@ from gradsift.store import Database
 def create_app(
     db: Database, *, local_only: bool = True, token: str | None = None, root: str = ""
 ) -> FastAPI:
-    library, links = Library(db), Links(root)
+    library, links = RunCache(db), Links(root)
     app = FastAPI(openapi_url=None)
     # An app of its own, or an unknown /api path would fall through to Dash and answer 200.
     app.mount("/api", create_api(library, links))
@@ -34,7 +34,7 @@ def create_app(
     app.mount("/", WSGIMiddleware(create_dash(library, links).server))  # type: ignore[arg-type]
     # For tunnels. The lightest level, as most readers are on this machine.
     app.add_middleware(GZipMiddleware, minimum_size=20_000, compresslevel=1)
-    app.add_middleware(Gate, local_only=local_only, token=token, root=root)
+    app.add_middleware(AccessMiddleware, local_only=local_only, token=token, root=root)
     return app
 
 

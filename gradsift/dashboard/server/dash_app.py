@@ -24,7 +24,7 @@ from dash import (
 )
 from dash.exceptions import PreventUpdate
 
-from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.server import patches, router
 from gradsift.dashboard.ui.canvas import PARTS
 from gradsift.dashboard.ui.links import Links
@@ -62,7 +62,7 @@ def _shell(links: Links) -> dmc.MantineProvider:
     )
 
 
-def create_dash(library: Library, links: Links) -> Dash:
+def create_dash(library: RunCache, links: Links) -> Dash:
     # Mantine needs React 19. Dash ships it, but serves 18 unless told.
     _dash_renderer._set_react_version(max(_dash_renderer._available_react_versions))
     app = Dash(

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 from dash import html
 
 from gradsift.dashboard.pages import RUN_PAGES, compare, runs
-from gradsift.dashboard.run_cache import Library, View
+from gradsift.dashboard.run_cache import CachedRun, RunCache
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.dashboard.ui.links import Links
@@ -31,7 +31,7 @@ class Drawn:
         return [self.title, *map(list, self.canvas.parts), *self.canvas.controls]
 
 
-def draw(library: Library, links: Links, href: str, *, again: bool = False) -> Drawn:
+def draw(library: RunCache, links: Links, href: str, *, again: bool = False) -> Drawn:
     address = urlsplit(href)
     path = [unquote(part) for part in address.path.removeprefix(links.root).split("/") if part]
     query = dict(parse_qsl(address.query, keep_blank_values=True))
@@ -60,7 +60,7 @@ def _with_query(path: str, query: dict[str, str]) -> str:
     return f"{path}?{urlencode(query)}" if query else path
 
 
-def _page(library: Library, canvas: Canvas, path: list[str]) -> tuple[str, str, list[Any]]:
+def _page(library: RunCache, canvas: Canvas, path: list[str]) -> tuple[str, str, list[Any]]:
     links, stored = canvas.links, library.runs()
     if not stored and path in ([], ["runs"], ["compare"]):
         return (
@@ -92,7 +92,7 @@ def _page(library: Library, canvas: Canvas, path: list[str]) -> tuple[str, str, 
     raise UnknownRunError(f"There is no page /{'/'.join(path)}.")
 
 
-def _heading(canvas: Canvas, view: View, current: str) -> html.Div:
+def _heading(canvas: Canvas, view: CachedRun, current: str) -> html.Div:
     info = view.info
     tabs = [
         html.A(

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from gradsift import api, tables
 from gradsift.advisor.recommendation.candidates import GoalName
 from gradsift.advisor.recommendation.highway import MIN_COSINE
-from gradsift.dashboard.run_cache import Library
+from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.ui.links import Links
 from gradsift.errors import GradsiftError, StoreError, UnknownRunError
 from gradsift.policy.file.limits import MAX_STEPS
@@ -38,7 +38,7 @@ class Rows(BaseModel):
     rows: list[dict[str, Any]]
 
 
-def create_api(library: Library, links: Links) -> FastAPI:
+def create_api(library: RunCache, links: Links) -> FastAPI:
     app = FastAPI(
         title="gradsift",
         description='Null is not measured. NaN and infinities are the texts "NaN" and "Infinity".',

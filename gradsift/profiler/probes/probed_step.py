@@ -12,11 +12,11 @@ from gradsift.advisor.recommendation.highway import NOT_PROBED
 from gradsift.attach.compat import internals
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.graph.ops import Backward
-from gradsift.attach.graph.tracer import Survey
+from gradsift.attach.graph.tracer import GraphTracer
 from gradsift.attach.hooks.activations import ActivationWatch
 from gradsift.attach.hooks.errors import reraise_if_users
 from gradsift.attach.hooks.recurrent import Recurrence, RecurrenceWatch
-from gradsift.attach.lifecycle.pending_step import Draft
+from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 from gradsift.highway.agreement import COMPARED
 from gradsift.highway.depth import Chain
@@ -45,13 +45,13 @@ class ProbedStep:
         self._probe: Probe | None = None
         self._why: str | None = None
         self._calls: list[Observed] = []
-        self._survey = Survey(target)
-        self._activations = ActivationWatch(target.shield)
+        self._graph_tracer = GraphTracer(target)
+        self._activations = ActivationWatch(target.error_handler)
         self._recurrences = RecurrenceWatch(target, self._on_call, self._on_declined)
         self._recurrences.arm(model.recurrent)
 
     def remove(self) -> None:
-        self._survey.remove()
+        self._graph_tracer.remove()
         self._activations.remove()
         self._recurrences.remove()
         self._calls = []
@@ -60,7 +60,7 @@ class ProbedStep:
         if self._probe is not None or internals.in_backward():
             return
         calls, self._calls = self._calls, []
-        if (seen := self._survey.add_pass(backward.roots)) is None:
+        if (seen := self._graph_tracer.add_pass(backward.roots)) is None:
             return
         try:
             self._probe = self._measure(Passes(backward, seen), calls)
@@ -73,18 +73,18 @@ class ProbedStep:
         if self._probe is not None:
             self.remove()
 
-    def end(self, draft: Draft) -> str | None:
+    def end(self, pending: PendingStep) -> str | None:
         """Add the probe to its step. Returns a note for the run if there is none."""
         self.remove()
-        draft.columns["traced"] = True
+        pending.columns["traced"] = True
         if self._probe is not None:
-            draft.probes.append(self._probe)
+            pending.probes.append(self._probe)
         return f"{NOT_PROBED}: {self._why}." if self._probe is None and self._why else None
 
     def _on_call(self, layer: str, call: Recurrence) -> tuple[Tensor, ...]:
         random = torch.get_rng_state()
         outputs = call.stock()
-        self._target.shield(self._observe)(layer, call, outputs, random)
+        self._target.error_handler(self._observe)(layer, call, outputs, random)
         return outputs
 
     def _observe(

@@ -13,7 +13,7 @@ import torch
 from gradsift.attach.device.clock import Clock
 from gradsift.highway import recurrent
 from gradsift.highway.replay import Observed
-from gradsift.records import Level, Race
+from gradsift.records import Level, RecurrentTiming
 
 _T = TypeVar("_T")
 # A short call is noisier, and cheaper to repeat.
@@ -28,7 +28,7 @@ def timed(clock: Clock, action: Callable[[], _T]) -> tuple[_T, float]:
     return result, 1e3 * clock.stamp().since(start)
 
 
-def race(calls: Sequence[Observed], k: int, clock: Clock) -> tuple[Race, ...]:
+def race(calls: Sequence[Observed], k: int, clock: Clock) -> tuple[RecurrentTiming, ...]:
     """Highway-BP is timed at 0 and at `k`. A layer's calls add up."""
     k = max(k, 1)
     totals: dict[str, Any] = {}
@@ -38,14 +38,14 @@ def race(calls: Sequence[Observed], k: int, clock: Clock) -> tuple[Race, ...]:
         while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < end else _FEWEST_ROUNDS):
             rounds.append(_round(one, min(k, one.call.length), clock))
         totals[one.layer] = totals.get(one.layer, 0) + np.min(rounds, axis=0)
-    return tuple(Race(layer, *ms.tolist()) for layer, ms in totals.items())
+    return tuple(RecurrentTiming(layer, *ms.tolist()) for layer, ms in totals.items())
 
 
 def _round(one: Observed, k: int, clock: Clock) -> list[float]:
     call, leaves = one.detached()
     # Dropout costs both the same, and would draw from the user's generator.
     call = dataclasses.replace(call, dropout=0.0)
-    dial = recurrent.Dial(Level())
+    dial = recurrent.MutableLevel(Level())
     with one.as_called():
         outputs, forward_ms = timed(clock, lambda: recurrent.run(call, dial))
     seed = torch.ones_like(outputs[0])

@@ -33,7 +33,9 @@ def hazard(passes: Passes, activations: ActivationWatch, target: Target) -> str 
     ):
         return "the parameters are sharded or offloaded; profile some steps in one process"
     # A static graph's sink starts the all-reduce.
-    harmless = engines.DDP_SINK if target.spread and not target.spread.static_graph else None
+    harmless = (
+        engines.DDP_SINK if target.parallelism and not target.parallelism.static_graph else None
+    )
     ours = {handle.id for handle in seen.handles}
     for op, node in zip(seen.ops, seen.nodes, strict=True):
         if op.sequence is None:

@@ -10,19 +10,19 @@ import numpy as np
 
 from gradsift.attach.compat import shards
 from gradsift.attach.device.clock import Clock
-from gradsift.attach.distributed.channel import Team
+from gradsift.attach.distributed.channel import RankChannel
 from gradsift.attach.hooks.clipping import Clip, ClipWatch
-from gradsift.attach.lifecycle.pending_step import Draft
+from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 
 
 class Clips:
     def __init__(
-        self, target: Target, clock: Clock, team: Team | None, guarded: Callable[..., Any]
+        self, target: Target, clock: Clock, channel: RankChannel | None, guarded: Callable[..., Any]
     ) -> None:
         self._target = target
         self._clock = clock
-        self._team = team
+        self._channel = channel
         self._calls: list[Clip] = []
         self._watch = ClipWatch(target, guarded, self._on_clip)
 
@@ -32,30 +32,32 @@ class Clips:
     def forget(self) -> None:
         self._calls = []
 
-    def add_to(self, draft: Draft) -> None:
+    def add_to(self, pending: PendingStep) -> None:
         for clip in self._calls:
-            draft.jobs.append(_job(clip, self._size(clip, draft)))
+            pending.jobs.append(_job(clip, self._size(clip, pending)))
         self.forget()
 
     def _on_clip(self, clip: Clip) -> None:
         size, limit = self._clock.fetch(clip.size), self._clock.keep(clip.limit)
         self._calls.append(clip._replace(size=size, limit=limit))
 
-    def _size(self, clip: Clip, draft: Draft) -> Callable[[], float]:
-        team, order = self._team, clip.order
-        if team is None or order is None:
+    def _size(self, clip: Clip, pending: PendingStep) -> Callable[[], float]:
+        channel, order = self._channel, clip.order
+        if channel is None or order is None:
             return lambda: float(clip.size)
-        mine = np.array(team.ranks) == team.rank
+        mine = np.array(channel.ranks) == channel.rank
         counts = math.isinf(order) or any(map(shards.is_first_copy, self._target.parameters))
-        sizes = draft.share(lambda: np.where(mine, float(clip.size), 0.0), counts=counts)
+        sizes = pending.share(lambda: np.where(mine, float(clip.size), 0.0), counts=counts)
         return lambda: float(np.linalg.norm(sizes(), order))
 
 
-def _job(clip: Clip, read: Callable[[], float]) -> Callable[[Draft], None]:
-    def store(draft: Draft) -> None:
+def _job(clip: Clip, read: Callable[[], float]) -> Callable[[PendingStep], None]:
+    def store(pending: PendingStep) -> None:
         size = read()
-        draft.columns["clipped"] = size > float(clip.limit) or draft.columns.get("clipped", False)
+        pending.columns["clipped"] = size > float(clip.limit) or pending.columns.get(
+            "clipped", False
+        )
         if clip.by_norm:
-            draft.columns["norm_before_clip"] = size
+            pending.columns["norm_before_clip"] = size
 
     return store

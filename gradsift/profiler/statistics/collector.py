@@ -13,8 +13,8 @@ from gradsift.attach.compat import shards
 from gradsift.attach.device import tensors
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.device.tensors import Values
-from gradsift.attach.distributed.channel import Team
-from gradsift.attach.lifecycle.pending_step import Draft
+from gradsift.attach.distributed.channel import RankChannel
+from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.attention import Attention, find_attention
 from gradsift.attach.model.target import Target
 from gradsift.profiler.plan import Depth
@@ -43,9 +43,11 @@ class _Reading:
 class Statistics:
     """Gradient norms are of whole tensors. Unless `exact`, the rest uses a fixed sample of each."""
 
-    def __init__(self, target: Target, clock: Clock, team: Team | None, *, exact: bool) -> None:
+    def __init__(
+        self, target: Target, clock: Clock, channel: RankChannel | None, *, exact: bool
+    ) -> None:
         # The ranks among which the gradients are divided.
-        self._team = team if target.sharded else None
+        self._channel = channel if target.sharded else None
         self._target = target
         self._clock = clock
         self._exact = exact
@@ -59,12 +61,12 @@ class Statistics:
         self._kept: dict[int, tuple[int, Elements]] = {}
         self._noise = np.zeros((2, self._width))
 
-    def before_update(self, optimizer: int, depth: Depth, draft: Draft) -> None:
+    def before_update(self, optimizer: int, depth: Depth, pending: PendingStep) -> None:
         parameters = self._target.parameters
         gradients = self._target.gradients(self._target.held_by(optimizer))
         started = time.perf_counter()
         norms = tensors.norms(list(gradients.values()), self._clock, exact=self._exact)
-        draft.reading_s += time.perf_counter() - started
+        pending.reading_s += time.perf_counter() - started
         scale = self._clock.keep(self._target.gradient_scale(optimizer))
         reading = self._reading = _Reading(depth, list(gradients), norms, scale)
         if depth >= Depth.KEEP:
@@ -78,60 +80,60 @@ class Statistics:
                 if values := heads.read_heads(attention, gradients, self._sampler, self._clock):
                     reading.heads.append((attention, values))
 
-    def after_update(self, draft: Draft) -> None:
+    def after_update(self, pending: PendingStep) -> None:
         reading, self._reading = self._reading, None
         if reading is not None:
             if reading.depth >= Depth.STATISTICS:
                 weights = (self._target.parameters[number] for number in reading.numbers)
                 reading.weights_after = [self._sampler.take(weight) for weight in weights]
-            if self._team is not None:
-                self._share(reading, draft, leads=self._team.leads)
-            draft.jobs.append(lambda done: self._store(reading, done))
+            if self._channel is not None:
+                self._share(reading, pending, leads=self._channel.leads)
+            pending.jobs.append(lambda done: self._store(reading, done))
 
     def release(self) -> None:
         self._kept.clear()
         self._sampler = tensors.Sampler(self._clock)
 
-    def _share(self, reading: _Reading, draft: Draft, *, leads: bool) -> None:
+    def _share(self, reading: _Reading, pending: PendingStep, *, leads: bool) -> None:
         """Turn a reading of this rank's parts into one of the whole tensors."""
         parameters = self._target.parameters
         counts = {n: leads or shards.is_first_copy(parameters[n]) for n in reading.numbers}
         own, counted = reading.norms, np.array([*counts.values()], bool)
-        squares = draft.share(lambda: np.where(counted, own(), 0) ** 2, counts=True)
+        squares = pending.share(lambda: np.where(counted, own(), 0) ** 2, counts=True)
         reading.norms = lambda: np.sqrt(squares())
         for samples in (reading.gradients, reading.weights_before, reading.weights_after):
             pairs = zip(samples, counts.values(), strict=False)
-            samples[:] = [draft.share(values, counts=flag) for values, flag in pairs]
+            samples[:] = [pending.share(values, counts=flag) for values, flag in pairs]
         reading.heads = [
-            (attention, draft.share(values, counts=counts[attention.weight]))
+            (attention, pending.share(values, counts=counts[attention.weight]))
             for attention, values in reading.heads
         ]
 
-    def _store(self, reading: _Reading, draft: Draft) -> None:
+    def _store(self, reading: _Reading, pending: PendingStep) -> None:
         scale = float(reading.scale)
         gradients = [values() for values in reading.gradients]
         with np.errstate(all="ignore"):
-            self._store_norms(reading.numbers, reading.norms() / scale, draft)
+            self._store_norms(reading.numbers, reading.norms() / scale, pending)
             if scale != 1:
                 gradients = [_joined([gradient]) / scale for gradient in gradients]
             for batch in _batches(gradients) if reading.depth >= Depth.STATISTICS else ():
-                self._store_updates(reading, batch, gradients[batch], draft)
-                self._store_pairs(reading.numbers[batch], gradients[batch], draft)
+                self._store_updates(reading, batch, gradients[batch], pending)
+                self._store_pairs(reading.numbers[batch], gradients[batch], pending)
             for attention, values in reading.heads:
-                heads.store_heads(attention, values, draft, len(self._target.modules))
+                heads.store_heads(attention, values, pending, len(self._target.modules))
         for number, gradient in zip(reading.numbers, gradients, strict=False):
-            self._kept[number] = (draft.step, gradient)
+            self._kept[number] = (pending.step, gradient)
 
-    def _store_norms(self, numbers: list[int], norms: Floats, draft: Draft) -> None:
+    def _store_norms(self, numbers: list[int], norms: Floats, pending: PendingStep) -> None:
         """An average starts at its first value. One that is not finite leaves it as it was."""
         old, now = self._averages[:, numbers], np.stack([norms, norms**2])
         new = np.where(np.isnan(old), now, NORM_DECAY * old + (1 - NORM_DECAY) * now)
         self._averages[:, numbers] = np.where(np.isfinite(now), new, old)
-        draft.row("grad_norm", self._width).set(numbers, norms)
-        draft.row("grad_norm_ema", self._width).set(numbers, self._averages[0, numbers])
+        pending.row("grad_norm", self._width).set(numbers, norms)
+        pending.row("grad_norm_ema", self._width).set(numbers, self._averages[0, numbers])
 
     def _store_updates(
-        self, reading: _Reading, batch: slice, gradients: list[Elements], draft: Draft
+        self, reading: _Reading, batch: slice, gradients: list[Elements], pending: PendingStep
     ) -> None:
         numbers = np.array(reading.numbers[batch])
         parts, gradient = Segments([len(part) for part in gradients]), _joined(gradients)
@@ -141,18 +143,20 @@ class Statistics:
         before = _joined([values() for values in reading.weights_before[batch]])
         after = _joined([values() for values in reading.weights_after[batch]])
         found = formulas.of_update(parts, gradient, before, after, sizes)
-        self._put(found | {"fisher": Result(self._averages[1, numbers] / sizes)}, numbers, draft)
+        self._put(found | {"fisher": Result(self._averages[1, numbers] / sizes)}, numbers, pending)
         if reading.depth is Depth.HISTOGRAM:
             shares = formulas.histograms(parts, gradient)
             rows, bins = shares.nonzero()
-            row = draft.row("histogram", self._width * MAGNITUDE_BINS)
+            row = pending.row("histogram", self._width * MAGNITUDE_BINS)
             row.set(numbers[rows] * MAGNITUDE_BINS + bins, shares[rows, bins])
 
-    def _store_pairs(self, numbers: list[int], gradients: list[Elements], draft: Draft) -> None:
+    def _store_pairs(
+        self, numbers: list[int], gradients: list[Elements], pending: PendingStep
+    ) -> None:
         pairs = [
             (number, gradient, kept[1])
             for number, gradient in zip(numbers, gradients, strict=True)
-            if (kept := self._kept.get(number)) and kept[0] == draft.step - 1
+            if (kept := self._kept.get(number)) and kept[0] == pending.step - 1
         ]
         if pairs:
             paired, now, last = zip(*pairs, strict=True)
@@ -160,11 +164,11 @@ class Statistics:
             found, self._noise[:, columns] = formulas.of_pair(
                 parts, _joined(now), _joined(last), self._noise[:, columns]
             )
-            self._put(found, columns, draft)
+            self._put(found, columns, pending)
 
-    def _put(self, found: dict[str, Result], numbers: Integers, draft: Draft) -> None:
+    def _put(self, found: dict[str, Result], numbers: Integers, pending: PendingStep) -> None:
         for name, (values, defined) in found.items():
-            row = draft.row(name, self._width)
+            row = pending.row(name, self._width)
             row.values[numbers], row.measured[numbers] = np.where(defined, values, np.nan), defined
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradsift.attach.compat import shards
 from gradsift.attach.device import tensors
 from gradsift.attach.device.clock import Clock
-from gradsift.attach.lifecycle.pending_step import Draft
+from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.attention import Attention
 
 _SAMPLE_OF_A_HEAD = 2048
@@ -34,7 +34,9 @@ def read_heads(
     return tensors.later(clock.fetch(shards.take(gradient.detach(), places), fresh=True))
 
 
-def store_heads(attention: Attention, values: tensors.Values, draft: Draft, width: int) -> None:
+def store_heads(
+    attention: Attention, values: tensors.Values, pending: PendingStep, width: int
+) -> None:
     heads = values().reshape(attention.heads, -1)
     heads = heads.astype(np.promote_types(heads.dtype, float))
     heads = heads[heads.any(axis=1)]  # A head with no gradient has no direction.
@@ -42,5 +44,5 @@ def store_heads(attention: Attention, values: tensors.Values, draft: Draft, widt
         products = np.einsum("in,jn->ij", heads, heads.conj()).real
         lengths = np.sqrt(products.diagonal())
         cosines = (products / np.outer(lengths, lengths))[np.triu_indices(len(heads), 1)]
-        draft.row("mean_cosine", width).set(attention.module, cosines.mean())
-        draft.row("max_cosine", width).set(attention.module, cosines.max())
+        pending.row("mean_cosine", width).set(attention.module, cosines.mean())
+        pending.row("max_cosine", width).set(attention.module, cosines.max())

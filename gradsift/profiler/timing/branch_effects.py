@@ -17,7 +17,7 @@ from gradsift.attach.device.clock import Timeline
 from gradsift.attach.device.tensors import Sampler, Values
 from gradsift.attach.graph.residuals import Residual
 from gradsift.attach.graph.tracer import Pass
-from gradsift.attach.hooks.errors import Shield
+from gradsift.attach.hooks.errors import HookErrorHandler
 
 
 @dataclass
@@ -31,8 +31,10 @@ class _Fork:
 class BranchEffects:
     """Samples the user's own backward pass."""
 
-    def __init__(self, sampler: Sampler, timeline: Timeline, shield: Shield) -> None:
-        self._shield = shield
+    def __init__(
+        self, sampler: Sampler, timeline: Timeline, error_handler: HookErrorHandler
+    ) -> None:
+        self._error_handler = error_handler
         self._sampler = sampler
         self._timeline = timeline
         self._forks: list[_Fork] = []
@@ -46,7 +48,9 @@ class BranchEffects:
                 sides = (fork.branch, residual.branch_edges), (fork.skip, residual.skip_edges)
                 for side, edges in sides:
                     for op, slot in edges:
-                        hook = functools.partial(self._shield(self._arrive), fork, side, slot)
+                        hook = functools.partial(
+                            self._error_handler(self._arrive), fork, side, slot
+                        )
                         seen.handles.append(seen.nodes[op].register_hook(hook))
 
     def found(self) -> dict[int, float]:

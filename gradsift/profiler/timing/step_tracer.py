@@ -8,9 +8,9 @@ from torch import Tensor
 
 from gradsift.attach.compat import internals
 from gradsift.attach.device.clock import Clock, Timeline
-from gradsift.attach.graph.tracer import Survey
-from gradsift.attach.lifecycle.opening import Sink
-from gradsift.attach.lifecycle.pending_step import Draft
+from gradsift.attach.graph.tracer import GraphTracer
+from gradsift.attach.lifecycle.opening import AnyWriter
+from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 from gradsift.profiler.kernels.kernel_step import KernelStep
 from gradsift.profiler.plan import Tracing
@@ -20,8 +20,8 @@ from gradsift.profiler.timing.typical_step import Parts, TypicalStep
 from gradsift.records import Model
 
 
-class Tracer:
-    def __init__(self, target: Target, clock: Clock, writer: Sink, *, probes: bool) -> None:
+class StepTracer:
+    def __init__(self, target: Target, clock: Clock, writer: AnyWriter, *, probes: bool) -> None:
         #: The model as the first step showed it, if that could be traced.
         self.model: Model | None = None
         self._target = target
@@ -30,7 +30,7 @@ class Tracer:
         self._probes = probes
         self._typical = TypicalStep(target.module_names)
         self._splits = Splits()
-        self._current: Survey | TimedStep | KernelStep | None = None
+        self._current: GraphTracer | TimedStep | KernelStep | None = None
         #: Whether the model's calls and its graph can be seen.
         self.possible = True
         if lacking := internals.missing():
@@ -49,13 +49,13 @@ class Tracer:
         if tracing is None or not self.possible:
             return
         if tracing is Tracing.STRUCTURE:
-            self._current = Survey(self._target)
+            self._current = GraphTracer(self._target)
         else:
             kind = KernelStep if tracing is Tracing.KERNELS else TimedStep
             self._current = kind(self._target, self._clock)
 
     def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
-        if isinstance(self._current, Survey):
+        if isinstance(self._current, GraphTracer):
             seen = self._current.add_pass(roots)
             return None if seen is None else seen.release
         return None if self._current is None else self._current.on_backward(roots)
@@ -64,14 +64,14 @@ class Tracer:
         if isinstance(self._current, TimedStep):
             self._current.before_update()
 
-    def end(self, draft: Draft) -> None:
+    def end(self, pending: PendingStep) -> None:
         """Add the trace to its step."""
         current = self._current
         if current is None:
             return
         self.remove()
-        draft.columns["traced"] = True
-        if isinstance(current, Survey):
+        pending.columns["traced"] = True
+        if isinstance(current, GraphTracer):
             self.model = current.model()
             if not current.passes and not self._target.compiled:
                 self._give_up(
@@ -83,25 +83,25 @@ class Tracer:
                 self._writer.note("Kernel timings are missing: another torch.profiler was in use.")
             current.add_splits(self._splits, probe=self._probes)
             self._probes = False  # Once is enough.
-            draft.jobs.append(lambda done: done.kernels.extend(current.kernels(done.step)))
-        elif current.survey.passes:
-            draft.jobs.append(lambda done: self._store_timings(current, done))
+            pending.jobs.append(lambda done: done.kernels.extend(current.kernels(done.step)))
+        elif current.graph_tracer.passes:
+            pending.jobs.append(lambda done: self._store_timings(current, done))
 
     def remove(self) -> None:
         if self._current is not None:
             self._current.remove()
         self._current = None
 
-    def _store_timings(self, timed: TimedStep, draft: Draft) -> None:
-        passes = timed.store(draft, self._splits)
+    def _store_timings(self, timed: TimedStep, pending: PendingStep) -> None:
+        passes = timed.store(pending, self._splits)
         # Where the device lags, our time on the host may have cost it nothing.
-        own = 0.0 if self._clock.lags else draft.overhead_s
+        own = 0.0 if self._clock.lags else pending.overhead_s
         parts = Parts(
-            step_ms=1e3 * (draft.wall_s() - own),
-            optimizer_ms=1e3 * draft.optimizer_s(),
-            reading_ms=1e3 * draft.reading_s,
-            clipping_ms=1e3 * timed.between_s() if "clipped" in draft.columns else 0.0,
-            hidden_ms=self._hidden_ms(passes, draft.columns.get("communication_ms", 0.0)),
+            step_ms=1e3 * (pending.wall_s() - own),
+            optimizer_ms=1e3 * pending.optimizer_s(),
+            reading_ms=1e3 * pending.reading_s,
+            clipping_ms=1e3 * timed.between_s() if "clipped" in pending.columns else 0.0,
+            hidden_ms=self._hidden_ms(passes, pending.columns.get("communication_ms", 0.0)),
         )
         if parts.step_ms > 0:
             self._typical.add(passes, timed.effects.found(), parts)
@@ -109,11 +109,11 @@ class Tracer:
 
     def _hidden_ms(self, passes: list[TimedPass], waited_ms: float) -> float:
         """An estimate: DDP waits for its last bucket, and sends the rest beside the last pass."""
-        spread = self._target.spread
-        if spread is None or spread.engine != "DDP":
+        parallelism = self._target.parallelism
+        if parallelism is None or parallelism.engine != "DDP":
             return 0.0
         sent = sum(p.nbytes for p in self._target.parameters if p.requires_grad and not p.is_sparse)
-        earlier = max(0.0, sent / max(1, spread.bucket_bytes) - 1)
+        earlier = max(0.0, sent / max(1, parallelism.bucket_bytes) - 1)
         return min(1e3 * sum(passes[-1].seconds), earlier * waited_ms)
 
     def _give_up(self, reason: str) -> None:

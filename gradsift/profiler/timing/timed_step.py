@@ -14,8 +14,8 @@ from gradsift.attach.device.clock import Clock, Stamp, Timeline
 from gradsift.attach.device.tensors import Sampler
 from gradsift.attach.graph.calls import FORWARD, RECOMPUTE
 from gradsift.attach.graph.ops import Op
-from gradsift.attach.graph.tracer import Pass, Survey
-from gradsift.attach.lifecycle.pending_step import Draft
+from gradsift.attach.graph.tracer import GraphTracer, Pass
+from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 from gradsift.profiler.timing.branch_effects import BranchEffects
 from gradsift.profiler.timing.products import Splits
@@ -43,21 +43,21 @@ class TimedStep:
         self.timeline = Timeline(clock)
         # The end of the latest backward pass, then the start of the update.
         self._between: list[Stamp] = []
-        self.survey = Survey(target, self.timeline)
-        self.calls = self.survey.calls
-        self.effects = BranchEffects(Sampler(clock), self.timeline, target.shield)
+        self.graph_tracer = GraphTracer(target, self.timeline)
+        self.calls = self.graph_tracer.calls
+        self.effects = BranchEffects(Sampler(clock), self.timeline, target.error_handler)
 
     def remove(self) -> None:
-        self.survey.remove()
+        self.graph_tracer.remove()
 
     def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
         # The run books the time of this method itself.
         outer = self.timeline.switch(None)
-        number = len(self.survey.passes)
-        if (seen := self.survey.add_pass(roots)) is None:
+        number = len(self.graph_tracer.passes)
+        if (seen := self.graph_tracer.add_pass(roots)) is None:
             self.timeline.switch(outer)
             return None
-        begin = self._target.shield(self._begin)
+        begin = self._target.error_handler(self._begin)
         for index, node in enumerate(seen.nodes):
             seen.handles.append(node.register_prehook(functools.partial(begin, (number, index))))
         self.effects.watch(seen)
@@ -79,10 +79,10 @@ class TimedStep:
         """From the last backward pass to the update."""
         return self._between[1].since(self._between[0]) if len(self._between) == 2 else 0.0
 
-    def store(self, draft: Draft, splits: Splits) -> list[TimedPass]:
+    def store(self, pending: PendingStep, splits: Splits) -> list[TimedPass]:
         """Put each module's own times into the step, once the device has caught up."""
         totals = self.timeline.totals()
-        draft.overhead_s += totals.get(Timeline.OWN, 0.0)
+        pending.overhead_s += totals.get(Timeline.OWN, 0.0)
         times: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         for module in {call.module for call in self.calls.calls}:
             times["forward_ms"][module] = totals.get((FORWARD, module), 0.0)
@@ -90,7 +90,7 @@ class TimedStep:
             times["backward_ms"][module] = totals.get((RECOMPUTE, module), 0.0)
         passes = []
         unplaced = totals.get(_ENGINE, 0.0)
-        for number, seen in enumerate(self.survey.passes):
+        for number, seen in enumerate(self.graph_tracer.passes):
             owners = self._owners(seen.ops)
             seconds = [totals.get((number, index), 0.0) for index in range(len(seen.ops))]
             shares = [splits.shares(*pair) for pair in zip(owners, seen.ops, strict=True)]
@@ -108,14 +108,14 @@ class TimedStep:
                     times["weight_grad_ms"][owner] += spent * part
         for module, spent in times["backward_ms"].items():
             times["input_grad_ms"][module] = spent - times["weight_grad_ms"][module]
-        self._divide_optimizer(draft, times["optimizer_ms"])
+        self._divide_optimizer(pending, times["optimizer_ms"])
 
         modules = sorted({module for by_module in times.values() for module in by_module})
         for name, by_module in times.items():
             values = [1e3 * by_module[module] for module in modules]
-            draft.row(name, len(self._target.modules)).set(modules, values)
-        draft.columns["backward_ms"] = 1e3 * (sum(times["backward_ms"].values()) + unplaced)
-        draft.columns["unplaced_ms"] = 1e3 * unplaced
+            pending.row(name, len(self._target.modules)).set(modules, values)
+        pending.columns["backward_ms"] = 1e3 * (sum(times["backward_ms"].values()) + unplaced)
+        pending.columns["unplaced_ms"] = 1e3 * unplaced
         return passes
 
     def _begin(self, account: Hashable, gradients: object) -> None:
@@ -142,11 +142,11 @@ class TimedStep:
                 yield range(start, stop)
             start = stop
 
-    def _divide_optimizer(self, draft: Draft, by_module: dict[int, float]) -> None:
+    def _divide_optimizer(self, pending: PendingStep, by_module: dict[int, float]) -> None:
         """By elements: one kernel updates many layers, so they cannot be timed apart."""
-        updated = draft.series["grad_norm"].measured.nonzero()[0].tolist()
+        updated = pending.series["grad_norm"].measured.nonzero()[0].tolist()
         sizes = [self._target.parameters[number].numel() for number in updated]
-        each = draft.optimizer_s() / max(1, sum(sizes))
+        each = pending.optimizer_s() / max(1, sum(sizes))
         for number, size in zip(updated, sizes, strict=True):
             by_module[self._target.owners[number]] += size * each
 

@@ -75,7 +75,7 @@ class _Entry(NamedTuple):
     total: int
 
 
-class Backlog:
+class WriteBuffer:
     """Any thread may add. One thread takes."""
 
     def __init__(self, gaps: Gaps) -> None:

@@ -8,15 +8,19 @@ from collections.abc import Callable
 from gradsift.store.failures import diagnose
 from gradsift.store.location import Database
 from gradsift.store.rows import Rows, to_rows
-from gradsift.store.writer.buffer import Backlog, Gaps
+from gradsift.store.writer.buffer import Gaps, WriteBuffer
 from gradsift.store.writer.commits import Header
 
 
 class Drain:
     def __init__(
-        self, path: Database, backlog: Backlog, gaps: Gaps, commit: Callable[[Header, Rows], None]
+        self,
+        path: Database,
+        buffer: WriteBuffer,
+        gaps: Gaps,
+        commit: Callable[[Header, Rows], None],
     ) -> None:
-        self._path, self._backlog, self._gaps, self._commit = path, backlog, gaps, commit
+        self._path, self._buffer, self._gaps, self._commit = path, buffer, gaps, commit
         self._positions = itertools.count()
         # The chunk under way, which a retry must repeat exactly, and how many records it holds.
         self._chunk: tuple[Header, Rows] | None = None
@@ -30,16 +34,16 @@ class Drain:
             self._send(self._count, header)
         # A run has ended only once all its steps are there.
         unfinished = header._replace(status="running")
-        most = left = len(self._backlog)
+        most = left = len(self._buffer)
         while True:
-            count = len(self._backlog.oldest(min(most, left)))
+            count = len(self._buffer.oldest(min(most, left)))
             if not self._send(count, header if count == left else unfinished):
                 if count > 1:
                     most = count // 2
                     continue
                 self._send(0, unfinished)  # This raises if the record is not to blame.
-                self._gaps.add(self._backlog.oldest(1)[0], "the database would not take them")
-                self._backlog.remove(1)
+                self._gaps.add(self._buffer.oldest(1)[0], "the database would not take them")
+                self._buffer.remove(1)
                 most = left
             left -= count
             if not left:
@@ -49,7 +53,7 @@ class Drain:
         """False if something in the oldest `count` records cannot be stored."""
         try:
             if self._chunk is None:
-                rows = to_rows(self._backlog.oldest(count), self._positions)
+                rows = to_rows(self._buffer.oldest(count), self._positions)
                 self._chunk, self._count = (header, rows), count
             self._commit(*self._chunk)
         except Exception as error:
@@ -62,5 +66,5 @@ class Drain:
             self.rejection = failure.message
             return False
         self._chunk = None
-        self._backlog.remove(count)
+        self._buffer.remove(count)
         return True

@@ -12,9 +12,9 @@ import weakref
 from gradsift.errors import GradsiftError, say
 from gradsift.records import Graph, Metric, Model, RunKind, Status, StepRecord
 from gradsift.store.location import Database
-from gradsift.store.writer.buffer import Backlog, Gaps, span
+from gradsift.store.writer.buffer import Gaps, WriteBuffer, span
 from gradsift.store.writer.commits import Committer, Header
-from gradsift.store.writer.thread import Courier
+from gradsift.store.writer.thread import WriterThread
 
 _EXIT_WAIT_S = 10.0
 # One with work left is kept alive by its thread.
@@ -48,7 +48,7 @@ class Writer:
         self._graph: Graph | None = None
         self._notes: dict[str, None] = {}
         self._gaps = Gaps()
-        self._backlog = Backlog(self._gaps)
+        self._buffer = WriteBuffer(self._gaps)
         columns = {
             "name": self.name,
             "kind": kind,
@@ -57,8 +57,8 @@ class Writer:
             "planned_steps": planned_steps,
         }
         self._committer = Committer(path, columns, policy, self._gaps)
-        self._courier = Courier(path, self._committer, self._backlog, self._gaps, self._header)
-        self._courier.begin()
+        self._thread = WriterThread(path, self._committer, self._buffer, self._gaps, self._header)
+        self._thread.begin()
         _writers[id(self)] = self
         if multiprocessing.parent_process() is not None:
             # A process that multiprocessing forked ends without running `atexit`.
@@ -72,7 +72,7 @@ class Writer:
     @property
     def stored(self) -> bool:
         """Whether nothing is waiting."""
-        return self._courier.stored
+        return self._thread.stored
 
     def put(self, record: StepRecord | Metric | Model | Graph) -> None:
         """Queue a record. A model or a graph replaces the one before it."""
@@ -81,7 +81,7 @@ class Writer:
         elif isinstance(record, Graph):
             self._graph = record
         else:
-            self._backlog.add(record)
+            self._buffer.add(record)
         self._finish_if_closed()
 
     def note(self, text: str) -> None:
@@ -94,7 +94,7 @@ class Writer:
 
     def flush(self, timeout_s: float) -> bool:
         """Wait until all that was put so far is committed. False if the time ran out first."""
-        return os.getpid() == self._pid and self._courier.flush(timeout_s)
+        return os.getpid() == self._pid and self._thread.flush(timeout_s)
 
     def close(self, status: Status) -> None:
         """Store what is waiting, and any record put later. The first status given stands.
@@ -112,10 +112,10 @@ class Writer:
 
     def _finish_if_closed(self) -> None:
         if self._status != "running" and os.getpid() == self._pid:
-            self._courier.finish()
+            self._thread.finish()
 
     def _say_what_is_lost(self) -> None:
-        steps, failure = self._backlog.steps(), self._courier.failure
+        steps, failure = self._buffer.steps(), self._thread.failure
         lost = f"steps {span(steps[0], steps[-1])}" if steps else "the end"
         why = failure.message if failure else f"{self.path} did not answer in time."
         say(" ".join([f"could not store {lost} of the run {self.name}.", why, *self._gaps.notes()]))

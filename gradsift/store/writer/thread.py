@@ -19,7 +19,7 @@ from gradsift.store.backends import forks
 from gradsift.store.failures import Failure, diagnose
 from gradsift.store.location import Database
 from gradsift.store.rows import Rows
-from gradsift.store.writer.buffer import Backlog, Gaps
+from gradsift.store.writer.buffer import Gaps, WriteBuffer
 from gradsift.store.writer.commits import Committer, Header
 from gradsift.store.writer.flush import Drain
 
@@ -39,17 +39,17 @@ def _wait(done: Callable[[], bool], timeout_s: float) -> bool:
     return True
 
 
-class Courier:
+class WriterThread:
     def __init__(
         self,
         path: Database,
         committer: Committer,
-        backlog: Backlog,
+        buffer: WriteBuffer,
         gaps: Gaps,
         header: Callable[[], Header],
     ) -> None:
-        self._path, self._committer, self._backlog, self._header = path, committer, backlog, header
-        self._drain = Drain(path, backlog, gaps, self._commit)
+        self._path, self._committer, self._buffer, self._header = path, committer, buffer, header
+        self._drain = Drain(path, buffer, gaps, self._commit)
         # One sequence orders the requests to flush and the attempts.
         self._ticks = itertools.count(1)
         self._stored_tick = 0
@@ -63,7 +63,7 @@ class Courier:
 
     @property
     def stored(self) -> bool:
-        return not self._backlog and self._committer.header == self._header()
+        return not self._buffer and self._committer.header == self._header()
 
     @property
     def finished(self) -> bool:

@@ -1,0 +1,20 @@
+"""Something that the advisor found in a run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    severity: Severity
+    layers: tuple[str, ...]
+    evidence: str
+    advice: str
+    first_step: int
+    #: The share of training time that following the advice could save at most.
+    time_at_stake: float | None = None

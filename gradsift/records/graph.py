@@ -1,0 +1,42 @@
+"""The timed backward graph, on which a policy is priced."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Node:
+    """One operation of the backward pass."""
+
+    ms: float
+    #: The nodes that it sends gradients to. They all stand later in `Graph.nodes`.
+    inputs: tuple[int, ...] = ()
+    #: The share of `ms` spent on each input's gradient alone. The rest is needed for any of them.
+    shares: tuple[float, ...] = ()
+    #: The parameter whose gradient it accumulates.
+    parameter: int | None = None
+    #: The branch whose output it is.
+    branch: str | None = None
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A typical step's backward passes, with median times over `timed_steps` steps."""
+
+    nodes: tuple[Node, ...]
+    step_ms: float
+    optimizer_ms: float
+    timed_steps: int
+    #: Part of the graph is hidden inside reentrant checkpoints.
+    reentrant: bool = False
+    #: For each branch, the norm of what it sends back over that of the whole gradient there.
+    effects: dict[str, float] = field(default_factory=dict)
+    #: The time that it takes to read every gradient's norm.
+    reading_ms: float = 0.0
+    #: From the last backward pass to the update, in a loop that clips its gradients there.
+    clipping_ms: float = 0.0
+    #: Forward time that goes with a node that is never recorded, as a share of the node's.
+    forward_relief: float = 0.0
+    #: Under DDP, the all-reduce that runs beside the backward pass. Skipping does not shrink it.
+    hidden_ms: float = 0.0

@@ -1,0 +1,58 @@
+"""A stored run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from gradsift.records.graph import Graph
+from gradsift.records.model import Model
+from gradsift.records.probe import Probe
+from gradsift.records.series import Series
+from gradsift.records.step import Kernel, Metric, Skip, Step
+from gradsift.records.trial import Trial
+
+RunKind = Literal["profile", "apply"]
+Status = Literal["running", "finished", "failed", "interrupted", "lost"]
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    id: int
+    name: str
+    kind: RunKind
+    status: Status
+    #: How many steps are stored.
+    steps: int
+    #: How many were asked for: a profile's `steps`, or an applied run's `total_steps`.
+    planned_steps: int | None
+    model: str
+    device: str
+    detail: str | None
+    #: ISO 8601, in UTC.
+    started: str
+    #: What the run could not measure or do, and why.
+    notes: tuple[str, ...]
+    #: The processor time of the thread that stored the run.
+    writer_ms: float
+
+
+@dataclass(frozen=True)
+class RunData:
+    """One run, as the store held it at one moment."""
+
+    info: RunInfo
+    model: Model
+    steps: Sequence[Step]
+    #: Has "histogram", and every name in `STATISTICS`, `TIMINGS` and `HEADS`.
+    series: Mapping[str, Series]
+    graph: Graph | None = None
+    kernels: Sequence[Kernel] = ()
+    metrics: Sequence[Metric] = ()
+    skips: Sequence[Skip] = ()
+    #: The policy of an applied run, as JSON.
+    policy: str | None = None
+    #: The trials that it took part in or gave the policy for, oldest first.
+    trials: Sequence[Trial] = ()
+    probes: Sequence[Probe] = ()
