@@ -76,7 +76,7 @@ def by_layer(data: RunData, statistic: str, groups: list[list[int]] | None = Non
     return Series(series.steps, np.where(measured, combined, np.nan), measured)
 
 
-def telling_steps(data: RunData, series: Series, later: float = 0.5) -> Flags:
+def representative_steps(data: RunData, series: Series, later: float = 0.5) -> Flags:
     """The rows that say most about the rest of the run.
 
     They are the `later` part of those at a working learning rate: in a warm-up, or at the end of
@@ -91,15 +91,15 @@ def telling_steps(data: RunData, series: Series, later: float = 0.5) -> Flags:
     return working & (series.steps >= last - later * (last - first))
 
 
-def typical(values: Floats) -> list[float | None]:
+def medians(values: Floats) -> list[float | None]:
     """Each column's median over its finite values."""
     finite = np.isfinite(values)
     counts, ordered = finite.sum(axis=0), np.sort(np.where(finite, values, np.nan), axis=0)
     if not len(values):
         return [None] * values.shape[1]
     low, high = np.take_along_axis(ordered, np.stack([(counts - 1) // 2, counts // 2]), axis=0)
-    medians = (low / 2 + high / 2).tolist()
-    return [median if count else None for median, count in zip(medians, counts, strict=True)]
+    middles = (low / 2 + high / 2).tolist()
+    return [median if count else None for median, count in zip(middles, counts, strict=True)]
 
 
 class ModuleTime(NamedTuple):
@@ -113,7 +113,7 @@ class ModuleTime(NamedTuple):
 
 
 def module_times(data: RunData) -> dict[str, ModuleTime]:
-    columns = zip(*(typical(data.series[name].values) for name in TIMINGS), strict=True)
+    columns = zip(*(medians(data.series[name].values) for name in TIMINGS), strict=True)
     return {
         name: ModuleTime(*(ms or 0.0 for ms in parts))
         for name, parts in zip(data.model.modules, columns, strict=True)
@@ -129,7 +129,7 @@ def rate_still_rising(data: RunData) -> bool:
 def summarize(data: RunData) -> list[LayerSummary]:
     def later(statistic: str) -> Floats:
         series = by_layer(data, statistic)
-        return series.values[telling_steps(data, series)]
+        return series.values[representative_steps(data, series)]
 
     columns = data.model.columns_by_layer()
     times = module_times(data)
@@ -140,7 +140,7 @@ def summarize(data: RunData) -> list[LayerSummary]:
     ]
     all_earned = math.fsum(value for value in earned if value is not None)
     statistics = {
-        name: typical(later(name))
+        name: medians(later(name))
         for name in ("grad_norm", "cosine", "update_ratio", "density", "snr")
     }
 

@@ -9,13 +9,15 @@ from typing import NamedTuple
 from gradsift.records import RunData, Step
 
 
-class Slowest(NamedTuple):
+class SlowestRank(NamedTuple):
+    """The rank that was most often the slowest, and how long the others waited."""
+
     rank: int
     #: The share of steps in which it was the slowest.
-    often: float
+    share_of_steps: float
     #: The typical wait of the quickest rank, and that as a share of a step.
     lag_ms: float
-    share: float
+    lag_share: float
 
 
 def ordinary(data: RunData) -> list[Step]:
@@ -33,13 +35,13 @@ def communication_share(data: RunData) -> float:
     return _share(statistics.median(waits), steps) if waits else 0.0
 
 
-def slowest_rank(data: RunData) -> Slowest | None:
+def slowest_rank(data: RunData) -> SlowestRank | None:
     steps = [step for step in ordinary(data) if step.slowest_rank is not None]
     if not steps:
         return None
     [(rank, count)] = Counter(step.slowest_rank or 0 for step in steps).most_common(1)
     lag_ms = statistics.median(step.lag_ms or 0.0 for step in steps)
-    return Slowest(rank, count / len(steps), lag_ms, _share(lag_ms, steps))
+    return SlowestRank(rank, count / len(steps), lag_ms, _share(lag_ms, steps))
 
 
 def describe(data: RunData) -> str | None:
@@ -47,13 +49,13 @@ def describe(data: RunData) -> str | None:
     model = data.model
     if model.ranks == 1:
         return None
-    said = (
+    text = (
         f"{model.ranks} ranks trained under {model.engine}, and communication takes "
-        f"{communication_share(data):.0%} of a step. Layer times are the first rank's."
+        f"{communication_share(data):.0%} of a step. Layer times were measured on the first rank."
     )
     if slowest := slowest_rank(data):
-        said += (
-            f" Rank {slowest.rank} was the slowest in {slowest.often:.0%} of steps, and the "
-            f"quickest typically waited {slowest.lag_ms:.1f} ms."
+        text += (
+            f" Rank {slowest.rank} was the slowest in {slowest.share_of_steps:.0%} of steps, and "
+            f"the fastest rank typically waited {slowest.lag_ms:.1f} ms for the slowest."
         )
-    return said
+    return text

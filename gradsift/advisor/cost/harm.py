@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradsift.advisor.analysis.layers import rate_still_rising, telling_steps
+from gradsift.advisor.analysis.layers import rate_still_rising, representative_steps
 from gradsift.advisor.cost.pricing import flags
 from gradsift.advisor.cost.replay import SimulatedRun
 from gradsift.records import Floats, Graph, RunData
@@ -90,6 +90,6 @@ class Harm:
 def _later_means(data: RunData, statistic: str) -> Floats:
     series = data.series[statistic]
     # Most of the profile: one batch's share for each layer is noisy.
-    values = series.values[telling_steps(data, series, later=0.9)]
+    values = series.values[representative_steps(data, series, later=0.9)]
     finite = np.isfinite(values)
     return np.where(finite, values, 0.0).sum(axis=0) / np.maximum(finite.sum(axis=0), 1)

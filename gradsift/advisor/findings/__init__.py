@@ -1,4 +1,4 @@
-"""Diagnoses. Each check is a function in `_CHECKS`; `docs/profiling.md` has their thresholds."""
+"""What is wrong with a run. To add a kind of finding, write a `@check` and list it in `CHECKS`."""
 
 from __future__ import annotations
 
@@ -7,17 +7,18 @@ import typing
 import numpy as np
 
 from gradsift.advisor.findings import gradients, timing, updates
-from gradsift.advisor.findings.evidence import Evidence
+from gradsift.advisor.findings.check import Check
+from gradsift.advisor.findings.run_statistics import RunStatistics
 from gradsift.records import Finding, RunData, Severity
 
-_CHECKS = (
+#: Findings that are equally severe and have no time at stake are reported in this order.
+CHECKS = [
     gradients.nonfinite,
     gradients.exploding,
     gradients.vanishing,
     gradients.dead,
     gradients.no_gradient,
     updates.not_in_optimizer,
-    updates.lost_to_rounding,
     updates.not_updating,
     updates.update_too_large,
     gradients.oscillating,
@@ -31,15 +32,20 @@ _CHECKS = (
     timing.slow_optimizer,
     timing.page_faults,
     timing.idle_branches,
-)
+]
+
+
+def check_of(finding: Finding) -> Check:
+    """The check that made a finding, which has its title and its statistic."""
+    return next(check for check in CHECKS if check.kind == finding.kind)
 
 
 def diagnose(data: RunData) -> list[Finding]:
-    """The findings, worst first. Among the rest, those with most time at stake lead."""
+    """A run's findings, by severity and then by the time at stake."""
     if not data.steps:
         return []
-    evidence = Evidence(data)
+    run = RunStatistics(data)
     with np.errstate(all="ignore"):
-        found = [finding for check in _CHECKS if (finding := check(evidence)) is not None]
+        found = [finding for check in CHECKS for finding in check.findings(run)]
     order = typing.get_args(Severity)
     return sorted(found, key=lambda one: (order.index(one.severity), -(one.time_at_stake or 0)))

@@ -2,149 +2,168 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from gradsift.advisor.findings.evidence import FEWEST_STEPS, Evidence
-from gradsift.records import Finding, Flags, Floats, Series, some_of
+from gradsift.advisor.findings.check import Observation, check
+from gradsift.advisor.findings.run_statistics import FlaggedLayers, RunStatistics
+from gradsift.records import Flags, Floats, Series, some_of
 
-_GROWTH = 100
-_HUGE = 1e6
-_FAINT = 1e-6
-_ALIKE = 0.9
-_OPPOSED = -0.8
-_SPARSE = 0.05
+_EXPLODING_GROWTH = 100
+_EXPLODING_NORM = 1e6
+_VANISHING_SHARE = 1e-6
+_SIMILAR_COSINE = 0.9
+_OPPOSITE_COSINE = -0.8
+_SPARSE_DENSITY = 0.05
 
 
-def nonfinite(run: Evidence) -> Finding | None:
+@check("NaN or infinite gradients", statistic="grad_norm")
+def nonfinite(run: RunStatistics) -> Iterator[Observation]:
     norms = run.series("grad_norm")
     broken = norms.nonfinite()
     rows = broken.any(axis=1)
     # Later steps break every layer, so only the first says where it began.
-    hits = run.hits(norms, broken & (rows.cumsum() == 1)[:, None])
-    return hits and hits.finding(
-        "nonfinite",
-        "error",
-        f"Gradients were NaN or infinite at step {hits.first_step}, and at {rows.sum()} of "
-        f"{len(norms.steps)} steps.",
-        "Check that step's batch and the last layer listed, or try a lower learning rate. "
-        "Clipping by norm spreads one layer's NaN to all.",
-    )
+    if found := run.flagged_at_any_step(norms, broken & (rows.cumsum() == 1)[:, None]):
+        yield Observation(
+            "error",
+            f"Gradients first became NaN or infinite at step {found.first_step}. It happened in "
+            f"{rows.sum()} of {len(norms.steps)} steps.",
+            "Check that step's batch, or try a lower learning rate. Start with the affected layer "
+            "that is nearest to the loss, because the backward pass carries a NaN to the layers "
+            "before it. Clipping by norm spreads it to every layer.",
+            found,
+        )
 
 
-def exploding(run: Evidence) -> Finding | None:
+@check("Exploding gradients", statistic="grad_norm")
+def exploding(run: RunStatistics) -> Iterator[Observation]:
     norms = run.series("grad_norm")
-    after = _whole(norms)
     unclipped = {s.step: s.norm_before_clip or 0.0 for s in run.data.steps}
-    whole = np.maximum(after, [unclipped[step] for step in norms.steps.tolist()])
-    usable = np.flatnonzero(np.isfinite(whole) & (whole > 0))
+    total = np.maximum(_total_norm(norms), [unclipped[step] for step in norms.steps.tolist()])
+    usable = np.flatnonzero(np.isfinite(total) & (total > 0))
     if not len(usable):
-        return None
+        return
     # Against the start: a model that has fitted its data swings widely around a tiny norm.
-    start = float(np.median(whole[usable[:3]]))
-    over = usable[whole[usable] > min(_GROWTH * start, _HUGE)]
+    start = float(np.median(total[usable[:3]]))
+    over = usable[total[usable] > min(_EXPLODING_GROWTH * start, _EXPLODING_NORM)]
     if not len(over):
-        return None
+        return
     row = over[0]
     largest = np.zeros_like(norms.measured)
     largest[row] = norms.values[row] >= 0.3 * np.nanmax(norms.values[row])
-    hits = run.hits(norms, largest)
-    return hits and hits.finding(
-        "exploding",
-        "warning",
-        f"The gradient's norm was {whole[row]:.3g} at step {hits.first_step}, against {start:.3g} "
-        "at the start. These layers held most of it.",
-        "Lower the learning rate, clip gradients, or check the initialisation and that batch.",
-    )
+    if found := run.flagged_at_any_step(norms, largest):
+        yield Observation(
+            "warning",
+            f"The norm of the whole gradient was {total[row]:.3g} at step {found.first_step}, "
+            f"compared with {start:.3g} at the start. These layers had the largest gradients.",
+            "Lower the learning rate or clip the gradients. Also check the initialisation and "
+            "that step's batch.",
+            found,
+        )
 
 
-def vanishing(run: Evidence) -> Finding | None:
+@check("Vanishing gradients", statistic="grad_norm")
+def vanishing(run: RunStatistics) -> Iterator[Observation]:
     norms = run.series("grad_norm")
-    shares = Series(norms.steps, norms.values / _whole(norms)[:, None], norms.measured)
-    hits = run.to_the_end(
-        shares, (shares.values > 0) & (shares.values < _FAINT) & _has_weights(run)
-    )
-    return hits and hits.finding(
-        "vanishing",
-        "warning",
-        f"From step {hits.first_step} on, these layers get under {_FAINT:g} of the gradient's norm "
-        f"(as little as {min(hits.values):.0e}).",
-        "Look for saturated activations after them; add residual connections or normalisation.",
-    )
+    shares = Series(norms.steps, norms.values / _total_norm(norms)[:, None], norms.measured)
+    tiny = (shares.values > 0) & (shares.values < _VANISHING_SHARE)
+    if found := run.flagged_until_the_end(shares, tiny & _trains_a_weight(run)):
+        yield Observation(
+            "warning",
+            f"From step {found.first_step} on, each of these layers has a gradient norm under "
+            f"{_VANISHING_SHARE:g} of the whole model's, and as little as "
+            f"{min(found.values):.0e} of it.",
+            "Look for saturated activations, such as a sigmoid or tanh, between these layers and "
+            "the loss. Residual connections or normalisation layers help the gradient through.",
+            found,
+        )
 
 
-def dead(run: Evidence) -> Finding | None:
+@check("All-zero gradients", statistic="grad_norm")
+def dead(run: RunStatistics) -> Iterator[Observation]:
     norms = run.series("grad_norm")
-    hits = run.to_the_end(norms, (norms.values == 0) & _has_weights(run))
-    return hits and hits.finding(
-        "dead",
-        "warning",
-        f"From step {hits.first_step} on, every element of these gradients is zero.",
-        "Look after the last layer listed for a ReLU that is always off, or a factor of zero.",
-    )
+    if found := run.flagged_until_the_end(norms, (norms.values == 0) & _trains_a_weight(run)):
+        yield Observation(
+            "warning",
+            f"From step {found.first_step} on, every element of these layers' gradients is zero.",
+            "Look in and just after these layers for a ReLU whose input is always negative, or "
+            "for a multiplication by zero.",
+            found,
+        )
 
 
-def no_gradient(run: Evidence) -> Finding | None:
-    parameters = zip(run.data.model.parameters, run.reached, strict=True)
-    missed = [p for p, reached in parameters if p.trainable and p.size and not reached]
-    if not missed or len(run.data.steps) < FEWEST_STEPS:
-        return None
-    return Finding(
-        "no_gradient",
-        "warning",
-        tuple(dict.fromkeys(parameter.layer for parameter in missed)),
-        f"In {len(run.data.steps)} steps, no gradient reached {some_of([p.name for p in missed])}.",
-        "Look for an unused module, a detach() or a no_grad block. If it is meant, freeze them.",
-        run.first_step,
-    )
+@check("Parameters without a gradient", statistic="grad_norm")
+def no_gradient(run: RunStatistics) -> Iterator[Observation]:
+    parameters = zip(run.data.model.parameters, run.got_gradient, strict=True)
+    missed = [p for p, got_gradient in parameters if p.trainable and p.size and not got_gradient]
+    if missed and run.long_enough:
+        yield Observation(
+            "warning",
+            f"The optimizer holds {some_of([p.name for p in missed])}, but no gradient arrived "
+            f"there in {len(run.data.steps)} steps.",
+            "Look for an unused module, a detach() or a torch.no_grad() block. If this is "
+            "intended, freeze these parameters with requires_grad_(False).",
+            FlaggedLayers(tuple(dict.fromkeys(p.layer for p in missed)), run.first_step),
+        )
 
 
-def redundant(run: Evidence) -> Finding | None:
-    hits = run.usually(run.series("cosine"), lambda cosine: cosine > _ALIKE)
-    return hits and hits.finding(
-        "redundant",
-        "info",
-        f"Each gradient repeats the last: their cosine is usually {min(hits.values):.2f} or more.",
-        "A higher learning rate or a smaller batch may get as far in less time.",
-    )
+@check("Gradients that barely change", statistic="cosine")
+def redundant(run: RunStatistics) -> Iterator[Observation]:
+    if found := run.flagged_by_median(run.series("cosine"), lambda c: c > _SIMILAR_COSINE):
+        yield Observation(
+            "info",
+            "Each step's gradient points almost the same way as the previous one. Their cosine "
+            f"similarity is usually {min(found.values):.2f} or more.",
+            "A higher learning rate or a smaller batch may reach the same loss in less time.",
+            found,
+        )
 
 
-def oscillating(run: Evidence) -> Finding | None:
-    hits = run.usually(run.series("cosine"), lambda cosine: cosine < _OPPOSED)
-    return hits and hits.finding(
-        "oscillating",
-        "warning",
-        f"Each gradient undoes the last: their cosine is usually {max(hits.values):.2f} or less.",
-        "Lower the learning rate, or add momentum.",
-    )
+@check("Oscillating gradients", statistic="cosine")
+def oscillating(run: RunStatistics) -> Iterator[Observation]:
+    if found := run.flagged_by_median(run.series("cosine"), lambda c: c < _OPPOSITE_COSINE):
+        yield Observation(
+            "warning",
+            "Each step's gradient points almost the opposite way to the previous one. Their "
+            f"cosine similarity is usually {max(found.values):.2f} or less.",
+            "The updates probably overshoot. Lower the learning rate, or add momentum.",
+            found,
+        )
 
 
-def similar_heads(run: Evidence) -> Finding | None:
+@check("Similar attention heads", statistic="cosine")
+def similar_heads(run: RunStatistics) -> Iterator[Observation]:
     series, modules = run.data.series["max_cosine"], run.data.model.modules
-    hits = run.usually(series, lambda cosine: cosine > _ALIKE, modules)
-    return hits and hits.finding(
-        "similar_heads",
-        "info",
-        f"Two heads get nearly the same gradient: their cosine is {min(hits.values):.2f} or more.",
-        "Check that the heads are initialised apart, or use fewer. They share one matrix product, "
-        "so skipping some would save little.",
-    )
+    if found := run.flagged_by_median(series, lambda c: c > _SIMILAR_COSINE, modules):
+        yield Observation(
+            "info",
+            "Two attention heads get nearly the same gradient. The cosine similarity of their "
+            f"gradients is usually {min(found.values):.2f} or more.",
+            "Check that the heads are initialised differently, or use fewer heads. Skipping some "
+            "would save little, because all heads share one matrix product.",
+            found,
+        )
 
 
-def sparse(run: Evidence) -> Finding | None:
-    hits = run.usually(run.series("density"), lambda density: (density > 0) & (density < _SPARSE))
-    return hits and hits.finding(
-        "sparse",
-        "info",
-        f"At most {max(hits.values):.1%} of these gradients' elements are nonzero.",
-        "That is usual for an embedding, where sparse=True may be faster. Elsewhere, look for "
-        "dead units.",
-    )
+@check("Sparse gradients", statistic="density")
+def sparse(run: RunStatistics) -> Iterator[Observation]:
+    density = run.series("density")
+    if found := run.flagged_by_median(density, lambda d: (d > 0) & (d < _SPARSE_DENSITY)):
+        yield Observation(
+            "info",
+            f"Usually at most {max(found.values):.1%} of the elements of these layers' gradients "
+            "are nonzero.",
+            "That is normal for an embedding, where sparse=True may be faster. In other layers, "
+            "look for units that are never active.",
+            found,
+        )
 
 
-def _whole(norms: Series) -> Floats:
+def _total_norm(norms: Series) -> Floats:
     return np.sqrt((np.where(norms.measured, norms.values, 0.0) ** 2).sum(axis=1))
 
 
-def _has_weights(run: Evidence) -> Flags:
+def _trains_a_weight(run: RunStatistics) -> Flags:
     """A bias alone may rightly get no gradient, as a key's does, or one just before a norm."""
-    return run.where(lambda trained: any(not p.name.endswith("bias") for p in trained))
+    return run.has_parameter(lambda parameter: not parameter.name.endswith("bias"))

@@ -2,137 +2,138 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from gradsift.advisor.analysis.layers import module_times
 from gradsift.advisor.analysis.ranks import communication_share, slowest_rank
 from gradsift.advisor.cost.harm import Harm
 from gradsift.advisor.cost.pricing import priceable, saved_ms
 from gradsift.advisor.cost.reliability import ALLOCATOR, heavy_faults
-from gradsift.advisor.findings.evidence import FEWEST_STEPS, Evidence
+from gradsift.advisor.findings.check import Observation, check
+from gradsift.advisor.findings.run_statistics import MIN_STEPS, FlaggedLayers, RunStatistics
 from gradsift.policy import Skipped
-from gradsift.records import Finding
 
-_COSTLY = 0.1
+# The shares of a step from which each thing is reported.
+_COSTLY_BACKWARD = 0.1
 _WAITING = 0.3
 _SLOW_OPTIMIZER = 0.05
-_LAGGING, _USUALLY = 0.1, 0.8
-# A branch is idle under this effect, if it also earns under half of its share of the time.
-_IDLE_EFFECT = 0.15
+_RANK_LAG = 0.1
 _IDLE_TIME = 0.15
+# A rank that is the slowest in this share of steps is named as the cause.
+_MOSTLY_SLOWEST = 0.8
+# A branch is idle under this effect, if its share of the loss decrease is also under half of its
+# share of the time.
+_IDLE_EFFECT = 0.15
 
 
-def costly_backward(run: Evidence) -> Finding | None:
+@check("Slow backward pass")
+def costly_backward(run: RunStatistics) -> Iterator[Observation]:
     if run.data.graph is None:
-        return None
+        return
     step_ms = run.data.graph.step_ms
     series, modules = run.data.series["backward_ms"], run.data.model.modules
-    hits = run.usually(series, lambda ms: ms > _COSTLY * step_ms, modules)
-    return hits and hits.finding(
-        "costly_backward",
-        "info",
-        f"The backward pass of each takes over {_COSTLY:.0%} of the step, and of the costliest "
-        f"{max(hits.values) / step_ms:.0%}.",
-        "Its kernels are the place to look for a faster implementation.",
-    )
+    if found := run.flagged_by_median(series, lambda ms: ms > _COSTLY_BACKWARD * step_ms, modules):
+        yield Observation(
+            "info",
+            f"The backward pass of each of these modules takes over {_COSTLY_BACKWARD:.0%} of a "
+            f"step. The slowest takes {max(found.values) / step_ms:.0%}.",
+            "See which kernels take that time, and look for a faster implementation of them.",
+            found,
+        )
 
 
-def input_bound(run: Evidence) -> Finding | None:
+@check("Waiting for data")
+def input_bound(run: RunStatistics) -> Iterator[Observation]:
     # Sums rather than medians: a loader with workers delivers in bursts.
     steps = [(s.step, s.data_ms, s.wall_ms) for s in run.data.steps if s.data_ms is not None]
-    if len(steps) < FEWEST_STEPS - 1:
-        return None
+    if len(steps) < MIN_STEPS - 1:
+        return
     share = sum(data for _, data, _ in steps) / sum(wall for _, _, wall in steps)
-    if share <= _WAITING:
-        return None
-    return Finding(
-        "input_bound",
-        "info",
-        (),
-        f"{share:.0%} of training time passes between an update and the next forward pass.",
-        "That is usually data loading: add DataLoader workers, or prepare the data beforehand. "
-        "Skipping backward work cannot shorten it.",
-        next(step for step, data, wall in steps if data > _WAITING * wall),
-        share,
-    )
+    if share > _WAITING:
+        yield Observation(
+            "info",
+            f"{share:.0%} of training time passes between an optimizer step and the next forward "
+            "pass.",
+            "That is usually data loading. Add DataLoader workers, or prepare the data beforehand. "
+            "Skipping backward work cannot shorten this wait.",
+            FlaggedLayers((), next(step for step, data, wall in steps if data > _WAITING * wall)),
+            time_at_stake=share,
+        )
 
 
-def communication_bound(run: Evidence) -> Finding | None:
+@check("Slow communication between ranks")
+def communication_bound(run: RunStatistics) -> Iterator[Observation]:
     share = communication_share(run.data)
-    if share <= _WAITING or len(run.data.steps) < FEWEST_STEPS:
-        return None
-    advice = (
-        "Skipping does not shrink DDP's all-reduce. Compress it with one of PyTorch's hooks, such "
-        "as bf16_compress_hook or powerSGD_hook (see register_comm_hook), or accumulate under "
-        "no_sync."
-        if run.data.model.engine == "DDP"
-        else "Send less with MixedPrecisionPolicy, or less often with reshard_after_forward=False "
-        "or a larger batch for each rank."
-    )
-    evidence = f"Even the last rank to arrive waits {share:.0%} of a step for collectives."
-    return Finding("communication_bound", "info", (), evidence, advice, run.first_step, share)
+    if share > _WAITING and run.long_enough:
+        yield Observation(
+            "info",
+            f"Every rank spends at least {share:.0%} of a typical step waiting for collective "
+            "operations to finish.",
+            "Skipping backward work does not shrink DDP's all-reduce. Compress it by passing "
+            "bf16_compress_hook or powerSGD_hook to register_comm_hook(), or accumulate gradients "
+            "under no_sync()."
+            if run.data.model.engine == "DDP"
+            else "Send less data with a MixedPrecisionPolicy. Or send it less often, with "
+            "reshard_after_forward=False or a larger batch for each rank.",
+            time_at_stake=share,
+        )
 
 
-def slow_rank(run: Evidence) -> Finding | None:
+@check("Waiting for a slow rank")
+def slow_rank(run: RunStatistics) -> Iterator[Observation]:
     slowest = slowest_rank(run.data)
-    if slowest is None or slowest.share <= _LAGGING or len(run.data.steps) < FEWEST_STEPS:
-        return None
-    advice = (
-        f"Look at the device of rank {slowest.rank}, its data loading, and work that it alone does."
-        if slowest.often >= _USUALLY
-        else "It is not always the same one, so even out the batches, as by sequence length."
-    )
-    return Finding(
-        "slow_rank",
-        "info",
-        (),
-        f"The quickest rank waits {slowest.share:.0%} of a step for the slowest, which in "
-        f"{slowest.often:.0%} of steps is rank {slowest.rank}.",
-        advice,
-        run.first_step,
-        slowest.share,
-    )
+    if slowest is not None and slowest.lag_share > _RANK_LAG and run.long_enough:
+        yield Observation(
+            "info",
+            f"The fastest rank spends {slowest.lag_share:.0%} of a typical step waiting for the "
+            f"slowest. In {slowest.share_of_steps:.0%} of steps, that is rank {slowest.rank}.",
+            f"Check the device of rank {slowest.rank}, its data loading, and any work that only "
+            "this rank does."
+            if slowest.share_of_steps >= _MOSTLY_SLOWEST
+            else "The slowest rank varies, so give the ranks equal work, for example by batching "
+            "sequences of similar length.",
+            time_at_stake=slowest.lag_share,
+        )
 
 
-def slow_optimizer(run: Evidence) -> Finding | None:
+@check("Slow optimizer step")
+def slow_optimizer(run: RunStatistics) -> Iterator[Observation]:
     steps = [step for step in run.data.steps[1:] if not step.traced]
     all_ms = sum(step.wall_ms - step.overhead_ms for step in steps)
-    if not run.data.model.unfused or len(run.data.steps) < FEWEST_STEPS or all_ms <= 0:
-        return None
+    if not run.data.model.unfused or not run.long_enough or all_ms <= 0:
+        return
     share = sum(step.optimizer_ms for step in steps) / all_ms
-    if share <= _SLOW_OPTIMIZER:
-        return None
-    name = " and ".join(dict.fromkeys(run.data.model.unfused))
-    return Finding(
-        "slow_optimizer",
-        "info",
-        (),
-        f"The optimizer takes {share:.0%} of training time, and {name} is not fused.",
-        f"Pass fused=True to {name}. It does the same update in one pass over memory.",
-        run.first_step,
-        share,
-    )
+    if share > _SLOW_OPTIMIZER:
+        name = " and ".join(dict.fromkeys(run.data.model.unfused))
+        yield Observation(
+            "info",
+            f"The optimizer takes {share:.0%} of training time, and the fused implementation of "
+            f"{name} is not in use.",
+            f"Pass fused=True to {name}. It computes the same update in one pass over memory.",
+            time_at_stake=share,
+        )
 
 
-def page_faults(run: Evidence) -> Finding | None:
+@check("Time lost to page faults")
+def page_faults(run: RunStatistics) -> Iterator[Observation]:
     faults = heavy_faults(run.data)
-    if faults is None or len(run.data.steps) < FEWEST_STEPS:
-        return None
-    return Finding(
-        "page_faults",
-        "info",
-        (),
-        f"A step has {faults.per_step:,.0f} page faults, and the kernel takes {faults.share:.0%} "
-        "of the processor's time.",
-        f"The allocator returns memory at every step. With glibc, start Python with {ALLOCATOR}.",
-        run.first_step,
-        faults.share,
-    )
+    if faults is not None and run.long_enough:
+        yield Observation(
+            "info",
+            f"A typical step causes {faults.per_step:,.0f} page faults, and the operating system "
+            f"takes {faults.share:.0%} of the process's CPU time.",
+            "This usually means that the allocator hands memory back to the system at every step, "
+            f"and then asks for it again. With glibc, start Python with {ALLOCATOR} to stop that.",
+            time_at_stake=faults.share,
+        )
 
 
-def idle_branches(run: Evidence) -> Finding | None:
+@check("Residual branches that contribute little", statistic="loss_decrease")
+def idle_branches(run: RunStatistics) -> Iterator[Observation]:
     data, graph = run.data, priceable(run.data)
     branches = data.model.branches
-    if graph is None or not branches or len(data.steps) < FEWEST_STEPS:
-        return None
+    if graph is None or not branches or not run.long_enough:
+        return
     progress = Harm(data, graph).progress
     saved = saved_ms([Skipped(dropped=frozenset([b.name])) for b in branches], data.model, graph)
     backward_ms = sum(node.ms for node in graph.nodes) + graph.optimizer_ms
@@ -145,17 +146,15 @@ def idle_branches(run: Evidence) -> Finding | None:
     layers = {data.model.parameters[n].layer for branch in idle for n in branch.parameters}
     forward_ms = sum(time.forward for name, time in module_times(data).items() if name in layers)
     share = min(1.0, (sum(idle.values()) + forward_ms) / graph.step_ms)
-    if share <= _IDLE_TIME:
-        return None
-    earned = sum(progress[list(branch.parameters)].sum() for branch in idle)
-    return Finding(
-        "idle_branches",
-        "info",
-        tuple(branch.name for branch in idle),
-        f"{len(idle)} of {len(branches)} residual branches hardly change the gradient. They take "
-        f"{share:.0%} of training time and earn {earned:.0%} of the loss decrease.",
-        "The model may be too deep for this task. Try fewer blocks, which shortens the forward "
-        "pass too.",
-        run.first_step,
-        share,
-    )
+    if share > _IDLE_TIME:
+        decrease = sum(progress[list(branch.parameters)].sum() for branch in idle)
+        yield Observation(
+            "info",
+            f"{len(idle)} of {len(branches)} residual branches (the f in x + f(x)) hardly change "
+            f"the gradient that reaches earlier layers. They take {share:.0%} of training time, "
+            f"but their share of the loss decrease is {decrease:.0%}.",
+            "The model may be deeper than this task needs. Try fewer blocks, which also shortens "
+            "the forward pass.",
+            FlaggedLayers(tuple(branch.name for branch in idle), run.first_step),
+            time_at_stake=share,
+        )

@@ -2,91 +2,93 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from gradsift.advisor.analysis.layers import rate_still_rising
-from gradsift.advisor.findings.evidence import Evidence
-from gradsift.records import Finding, Flags, Series, some_of
+from gradsift.advisor.findings.check import Observation, check
+from gradsift.advisor.findings.run_statistics import FlaggedLayers, RunStatistics
+from gradsift.records import Series, some_of
 
-_STILL = 1e-4
-_MOSTLY = 0.5
-_TOO_LARGE = 0.1
+_TINY_RATIO = 1e-4
+_STUCK_SHARE = 0.5
+_LARGE_RATIO = 0.1
 # Adam's first updates are its largest, and fresh weights are small.
-_TOO_LARGE_AT_FIRST, _FIRST_STEPS = 0.25, 20
+_LARGE_RATIO_AT_FIRST, _FIRST_STEPS = 0.25, 20
 _WINDOW = 5
 _NEARLY_ZERO = 1e-4
 
 
-def not_in_optimizer(run: Evidence) -> Finding | None:
-    parameters = zip(run.data.model.parameters, run.reached, strict=True)
-    missed = [p for p, reached in parameters if p.left_out and p.size and not reached]
-    if not missed:
-        return None
-    return Finding(
-        "not_in_optimizer",
-        "warning",
-        tuple(dict.fromkeys(parameter.layer for parameter in missed)),
-        f"No optimizer holds {some_of([p.name for p in missed])}, though gradients are asked for.",
-        "Add them to the optimizer, or pass every optimizer to profile(). If they are meant to "
-        "rest, requires_grad_(False) saves their backward time.",
-        run.first_step,
-    )
+@check("Parameters missing from the optimizer", statistic="update_ratio")
+def not_in_optimizer(run: RunStatistics) -> Iterator[Observation]:
+    parameters = zip(run.data.model.parameters, run.got_gradient, strict=True)
+    if missed := [
+        p for p, got_gradient in parameters if p.left_out and p.size and not got_gradient
+    ]:
+        yield Observation(
+            "warning",
+            "These parameters require a gradient, but no optimizer holds them: "
+            f"{some_of([p.name for p in missed])}.",
+            "Add them to the optimizer, or pass every optimizer to profile(). If they are meant to "
+            "stay fixed, requires_grad_(False) saves the time spent on their gradients.",
+            FlaggedLayers(tuple(dict.fromkeys(p.layer for p in missed)), run.first_step),
+        )
 
 
-def _rounded_away(run: Evidence) -> Flags:
-    return run.where(lambda trained: any(p.dtype in ("bfloat16", "float16") for p in trained))
-
-
-def lost_to_rounding(run: Evidence) -> Finding | None:
-    if rate_still_rising(run.data):
-        return None
-    coarse = _rounded_away(run)
-    hits = run.usually(run.series("stuck"), lambda stuck: (stuck > _MOSTLY) & coarse)
-    return hits and hits.finding(
-        "not_updating",
-        "warning",
-        f"At least {min(hits.values):.0%} of these 16-bit weights do not change in a step: their "
-        "updates are rounded away.",
-        "Keep the weights in float32 and use autocast, or an optimizer with stochastic rounding.",
-    )
-
-
-def not_updating(run: Evidence) -> Finding | None:
+@check("Weights that barely change", statistic="update_ratio")
+def not_updating(run: RunStatistics) -> Iterator[Observation]:
+    warming_up = rate_still_rising(run.data)
+    rounded = None if warming_up else _lost_to_rounding(run)
+    if rounded:
+        yield Observation(
+            "warning",
+            f"At least {min(rounded.values):.0%} of the 16-bit weights that get a gradient do not "
+            "change in a typical step, because their updates are rounded away.",
+            "Keep the weights in float32 and use autocast, or use an optimizer with stochastic "
+            "rounding.",
+            rounded,
+        )
     # In a warm-up every update is small, so only none at all says anything.
-    limit = np.finfo(float).tiny if rate_still_rising(run.data) else _STILL
-    explained = lost_to_rounding(run)
-    fresh = ~np.isin(run.layers, explained.layers if explained else [])
+    limit = np.finfo(float).tiny if warming_up else _TINY_RATIO
+    unexplained = ~np.isin(run.layers, rounded.layers if rounded else [])
     ratios = run.series("update_ratio")
-    pushed = run.series("grad_norm").at(ratios.steps).values > 0
-    ratios = Series(ratios.steps, np.where(pushed, ratios.values, np.nan), pushed)
-    hits = run.usually(ratios, lambda ratio: (ratio < limit) & fresh)
-    return hits and hits.finding(
-        "not_updating",
-        "warning" if min(hits.values) == 0 else "info",
-        f"A step changes these weights by under {_STILL:g} of their norm (as little as "
-        f"{min(hits.values):.1g}).",
-        "Freeze them if they are meant to rest, or else raise their learning rate.",
-    )
+    has_gradient = run.series("grad_norm").at(ratios.steps).values > 0
+    ratios = Series(ratios.steps, np.where(has_gradient, ratios.values, np.nan), has_gradient)
+    if found := run.flagged_by_median(ratios, lambda ratio: (ratio < limit) & unexplained):
+        yield Observation(
+            "warning" if min(found.values) == 0 else "info",
+            f"A typical step changes these layers' weights by under {_TINY_RATIO:g} of their norm, "
+            f"and by as little as {min(found.values):.1g}. About 0.001 is usual.",
+            "Raise their learning rate. If they are meant to stay fixed, freeze them instead.",
+            found,
+        )
 
 
-def update_too_large(run: Evidence) -> Finding | None:
+def _lost_to_rounding(run: RunStatistics) -> FlaggedLayers | None:
+    is_16_bit = run.has_parameter(lambda parameter: parameter.dtype in ("bfloat16", "float16"))
+    return run.flagged_by_median(run.series("stuck"), lambda s: (s > _STUCK_SHARE) & is_16_bit)
+
+
+@check("Updates that are too large", statistic="update_ratio")
+def update_too_large(run: RunStatistics) -> Iterator[Observation]:
     ratios, weights = run.series("update_ratio"), run.series("weight_norm")
     if len(ratios.steps) < _WINDOW:
-        return None
+        return
     early = (ratios.steps < run.first_step + _FIRST_STEPS)[:, None]
-    over = ratios.values > np.where(early, _TOO_LARGE_AT_FIRST, _TOO_LARGE)
+    over = ratios.values > np.where(early, _LARGE_RATIO_AT_FIRST, _LARGE_RATIO)
     # Any update is large beside weights that start at zero.
-    sizes = np.array([sum(p.size for p in run.trained(layer)) for layer in run.layers])
+    sizes = np.array([sum(p.size for p in run.trained_parameters(layer)) for layer in run.layers])
     at_first = weights.values[weights.measured.argmax(axis=0), np.arange(len(sizes))]
     over &= at_first > _NEARLY_ZERO * np.sqrt(sizes)
     windows = np.lib.stride_tricks.sliding_window_view(over, _WINDOW, axis=0)
     lasting = np.zeros_like(over)
     lasting[: len(windows)] = windows[..., 0] & (2 * windows.sum(axis=-1) > _WINDOW)
-    hits = run.hits(ratios, lasting)
-    return hits and hits.finding(
-        "update_too_large",
-        "warning",
-        f"From step {hits.first_step}, steps changed these weights by up to {max(hits.values):.0%} "
-        "of their norm. About 0.1% is usual.",
-        "Lower the learning rate, or warm it up.",
-    )
+    if found := run.flagged_at_any_step(ratios, lasting):
+        yield Observation(
+            "warning",
+            f"From step {found.first_step}, single steps changed these layers' weights by as much "
+            f"as {max(found.values):.0%} of their norm. About 0.1% is usual.",
+            "Lower the learning rate, or add a warm-up.",
+            found,
+        )

@@ -9,6 +9,7 @@ import numpy as np
 from dash import html
 
 from gradsift.advisor import Report
+from gradsift.advisor.findings import check_of
 from gradsift.dashboard.figures import base, costs, lines
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
@@ -16,22 +17,6 @@ from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.dashboard.ui.widgets import card, hint, shown
 from gradsift.records import Finding, label
 
-#: For each kind of finding, the statistic whose heat map shows it. The others are about time.
-_EVIDENCE = {
-    "nonfinite": "grad_norm",
-    "exploding": "grad_norm",
-    "vanishing": "grad_norm",
-    "dead": "grad_norm",
-    "no_gradient": "grad_norm",
-    "not_in_optimizer": "update_ratio",
-    "not_updating": "update_ratio",
-    "update_too_large": "update_ratio",
-    "oscillating": "cosine",
-    "redundant": "cosine",
-    "similar_heads": "cosine",
-    "sparse": "density",
-    "idle_branches": "loss_decrease",
-}
 _LAYERS_NAMED = 4
 
 
@@ -124,18 +109,12 @@ def _finding(canvas: Canvas, view: CachedRun, finding: Finding) -> html.Div:
         if finding.time_at_stake
         else ""
     )
-    statistic = _EVIDENCE.get(finding.kind)
-    evidence = (
-        links.run(run, "redundancy", statistic=statistic) if statistic else links.run(run, "timing")
+    check = check_of(finding)
+    evidence = links.run(
+        run, "redundancy" if check.statistic else "timing", statistic=check.statistic
     )
     text = [
-        html.H3(
-            [
-                finding.kind.replace("_", " ").capitalize(),
-                *where,
-                f", from step {finding.first_step}",
-            ]
-        ),
+        html.H3([check.title, *where, f", from step {finding.first_step}"]),
         html.P(f"{finding.evidence}{stake}", className="soft"),
         html.P(finding.advice),
     ]

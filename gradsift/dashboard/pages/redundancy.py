@@ -8,7 +8,7 @@ from typing import Any
 from dash import html
 
 from gradsift.advisor.analysis.groups import GROUPINGS, groups
-from gradsift.advisor.analysis.layers import by_layer, telling_steps, typical
+from gradsift.advisor.analysis.layers import by_layer, medians, representative_steps
 from gradsift.dashboard.figures import costs, maps
 from gradsift.dashboard.figures.statistics import STATISTICS
 from gradsift.dashboard.run_cache import CachedRun
@@ -116,7 +116,8 @@ def _heads(canvas: Canvas, view: CachedRun, wanted: str) -> Any:
     if not data.series[HEADS[0]].measured.any():
         return None
     means, largest = (
-        typical(data.series[name].values[telling_steps(data, data.series[name])]) for name in HEADS
+        medians(data.series[name].values[representative_steps(data, data.series[name])])
+        for name in HEADS
     )
     similarity = {
         module: (mean, most)
