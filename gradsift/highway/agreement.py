@@ -71,7 +71,7 @@ class Agreement:
         return sample.reshape(-1).to(torch.promote_types(sample.dtype, torch.float32))
 
 
-class EveryGamma:
+class GammaSums:
     """Gives the sums at any γ from the levels at γ = 0, where each parameter has one depth.
 
     Below D joins, the paths that cross exactly m branches pass D − m skips, each of which is

@@ -13,11 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradsift.attach.compat.tensors import sigmoid_backward, tanh_backward
 from gradsift.highway.scan import Scan
-
-# Each is `gradient` times the function's slope, given the function's output.
-_through_sigmoid = torch.ops.aten.sigmoid_backward.grad_input
-_through_tanh = torch.ops.aten.tanh_backward.grad_input
 
 #: The gradient of the hidden state, and for an LSTM then that of the cell state.
 State = tuple[Tensor, ...]
@@ -70,10 +67,10 @@ class GruSpan(Span):
         z.sigmoid_()
         recalled = torch.addmm(weights.hidden_bias[2], h, weights.hidden[2].T)
         n = torch.addmm(weights.input_bias[2], x, weights.input[2].T).addcmul_(r, recalled).tanh_()
-        _through_sigmoid(torch.sub(h, n, out=to_z), z, grad_input=to_z)
-        self._to_input_n = _through_tanh(1 - z, n, grad_input=n)
+        sigmoid_backward(torch.sub(h, n, out=to_z), z, grad_input=to_z)
+        self._to_input_n = tanh_backward(1 - z, n, grad_input=n)
         torch.mul(self._to_input_n, r, out=to_n)
-        _through_sigmoid(recalled.mul_(self._to_input_n), r, grad_input=to_r)
+        sigmoid_backward(recalled.mul_(self._to_input_n), r, grad_input=to_r)
 
     def exact(self, boundary: State) -> None:
         (rows,) = self.state
@@ -146,11 +143,11 @@ class LstmSpan(Span):
         # What the gradient of c′ is multiplied by for i, f and g, and that of h′ for o.
         self._slopes = torch.empty_like(gates)
         to_i, to_f, to_g, to_o = self._slopes
-        _through_sigmoid(g, i, grad_input=to_i)
-        _through_sigmoid(cells[:-1], self._forget, grad_input=to_f)
-        _through_tanh(i, g, grad_input=to_g)
-        _through_sigmoid(squashed, o, grad_input=to_o)
-        self._to_cell = _through_tanh(o, squashed, grad_input=squashed)
+        sigmoid_backward(g, i, grad_input=to_i)
+        sigmoid_backward(cells[:-1], self._forget, grad_input=to_f)
+        tanh_backward(i, g, grad_input=to_g)
+        sigmoid_backward(squashed, o, grad_input=to_o)
+        self._to_cell = tanh_backward(o, squashed, grad_input=squashed)
 
     def exact(self, boundary: State) -> None:
         h, c = self.state

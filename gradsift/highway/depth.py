@@ -21,7 +21,7 @@ from gradsift.highway.passes import Gradients, Passes
 _Sent = tuple[Tensor | None, ...]
 
 
-class Chain:
+class ResidualChain:
     """The joins that the loss reaches without entering a branch."""
 
     def __init__(self, passes: Passes, joins: Sequence[Join]) -> None:
@@ -71,7 +71,7 @@ class Chain:
 
     def levels(self, gamma: float) -> Iterator[Gradients]:
         """The gradients at k = 0, 1 and so on: one pass each, and one more for the first."""
-        relay = _Relay(self._nodes, self.joins, gamma)
+        relay = _DelayHooks(self._nodes, self.joins, gamma)
 
         def run() -> Gradients:
             with relay.attached():
@@ -90,7 +90,7 @@ class Chain:
 
     def carry_trunk(self, at_join: Callable[[], None]) -> None:
         """The same with the branches left out, calling `at_join` on the way."""
-        with _Relay(self._nodes, self.joins, 0.0).attached() as hooks:
+        with _DelayHooks(self._nodes, self.joins, 0.0).attached() as hooks:
             for join in self.joins:
                 hooks.callback(self._nodes[join.op].register_prehook(lambda _: at_join()).remove)
             self.carry()
@@ -100,7 +100,10 @@ class Chain:
 
         That pass is number `k + 1`, except that all which enters the trunk is as in pass `k`.
         """
-        relay, held = _Relay(self._nodes, self.joins, gamma), _Held(self._nodes, self._entries())
+        relay, held = (
+            _DelayHooks(self._nodes, self.joins, gamma),
+            _EdgeRecorder(self._nodes, self._entries()),
+        )
         for _ in range(k):
             with relay.attached():
                 self.carry()
@@ -127,7 +130,7 @@ class Chain:
         return [GradientEdge(*edge) for edge in dict.fromkeys(edges)]
 
 
-class _Relay:
+class _DelayHooks:
     """The joins' hooks. They remember one pass."""
 
     def __init__(self, nodes: Sequence[Any], joins: Sequence[Join], gamma: float) -> None:
@@ -152,7 +155,7 @@ class _Relay:
         return (skip, branch) if join.slot else (branch, skip)
 
 
-class _Held:
+class _EdgeRecorder:
     """Records what some edges carry in one pass, and makes them carry that in a later one."""
 
     def __init__(self, nodes: Sequence[Any], edges: Sequence[Edge]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsift.attach.compat import internals
+from gradsift.attach.compat import autograd
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.graph.tracer import Pass
 from gradsift.attach.hooks.activations import ActivationWatch
@@ -25,7 +25,7 @@ class Passes:
         self.backward = backward
         self.seen = seen
         pairs = zip(seen.ops, seen.nodes, strict=True)
-        self._leaves = [(op, node.variable) for op, node in pairs if op.sequence is None]
+        self._leaves = [(op, autograd.leaf_of(node)) for op, node in pairs if op.sequence is None]
         self.parameters: dict[int, Tensor] = {
             op.parameter: leaf
             for op, leaf in self._leaves
@@ -37,7 +37,7 @@ class Passes:
     @contextlib.contextmanager
     def unseen(self, activations: ActivationWatch) -> Iterator[None]:
         """Within it, passes fire no parameter's hook and leave retained gradients as they were."""
-        with internals.hooks_muted(leaf for _, leaf in self._leaves), activations.retained_kept():
+        with autograd.hooks_muted(leaf for _, leaf in self._leaves), activations.retained_kept():
             yield
 
     def to(self, inputs: Sequence[Any]) -> tuple[Tensor | None, ...]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsift.attach.hooks.recurrent import Recurrence
+from gradsift.attach.compat.recurrent import Recurrence
 from gradsift.highway import spans
 from gradsift.highway.spans import Unrolled
 from gradsift.records import Level
@@ -51,7 +51,7 @@ def _without_graph(call: Recurrence) -> tuple[Tensor, ...]:
     torch.set_autocast_cache_enabled(False)
     try:
         # oneDNN's LSTM rounds differently when gradients are off.
-        if call.function is torch.lstm and call.x.is_cpu and call.x.dtype != torch.float64:
+        if call.is_lstm and call.x.is_cpu and call.x.dtype != torch.float64:
             with torch.enable_grad():
                 return call.on([tensor.detach() for tensor in call.tensors()]).stock()
         with torch.inference_mode():

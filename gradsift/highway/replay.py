@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from gradsift.attach.hooks.recurrent import Recurrence
+from gradsift.attach.compat.recurrent import Recurrence
 from gradsift.highway import recurrent
 from gradsift.highway.passes import Gradients, Passes, push
 from gradsift.records import Level
@@ -24,7 +24,7 @@ _Key = tuple[Any, int]
 
 
 @dataclass(frozen=True)
-class Observed:
+class RecordedCall:
     """One stock call of a recurrent layer."""
 
     layer: str
@@ -52,9 +52,11 @@ class Observed:
         return stack
 
 
-def observe(layer: str, call: Recurrence, outputs: Sequence[Tensor], random: Tensor) -> Observed:
+def observe(
+    layer: str, call: Recurrence, outputs: Sequence[Tensor], random: Tensor
+) -> RecordedCall:
     kind = call.x.device.type
-    return Observed(
+    return RecordedCall(
         layer,
         call,
         inputs=[get_gradient_edge(t) if t.requires_grad else None for t in call.tensors()],
@@ -65,7 +67,7 @@ def observe(layer: str, call: Recurrence, outputs: Sequence[Tensor], random: Ten
 
 
 class Replay:
-    def __init__(self, passes: Passes, calls: Sequence[Observed]) -> None:
+    def __init__(self, passes: Passes, calls: Sequence[RecordedCall]) -> None:
         self._passes = passes
         self._dial = recurrent.MutableLevel(Level())
         self._calls = [(one, *self._replica(one)) for one in reversed(calls)]
@@ -94,7 +96,7 @@ class Replay:
     def _live(self, edge: GradientEdge) -> bool:
         return edge.node in self._passes.places
 
-    def _replica(self, one: Observed) -> tuple[tuple[Tensor, ...], list[Tensor]]:
+    def _replica(self, one: RecordedCall) -> tuple[tuple[Tensor, ...], list[Tensor]]:
         call, leaves = one.detached()
         # A generator of our own leaves the user's alone. On a CPU it draws the very same masks.
         generator = torch.Generator(call.x.device)

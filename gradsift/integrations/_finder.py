@@ -12,13 +12,12 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from gradsift.attach.compat import engines, internals
-from gradsift.attach.compat.patches import BACKWARD, FunctionPatch
+from gradsift.attach.compat import autograd, engines
+from gradsift.attach.compat.modules import is_initialized
+from gradsift.attach.compat.patches import BACKWARD, OPTIMIZER_INIT
 from gradsift.attach.hooks.modules import ModuleListener
 from gradsift.attach.model.target import Modules
 from gradsift.errors import GradsiftError
-
-_CREATION = FunctionPatch(Optimizer, "__init__")
 
 
 class Finder:
@@ -41,10 +40,10 @@ class Finder:
         # Modules that hold nothing of the optimizers made so far.
         self._strangers: set[int] = set()
         self._listener = ModuleListener(enter=self._on_call)
-        _CREATION.listen(self._on_creation)
+        OPTIMIZER_INIT.listen(self._on_creation)
 
     def stop(self) -> None:
-        _CREATION.stop(self._on_creation)
+        OPTIMIZER_INIT.stop(self._on_creation)
         BACKWARD.stop(self._on_backward)
         self._listener.stop()
 
@@ -56,7 +55,7 @@ class Finder:
             BACKWARD.listen(self._on_backward)
 
     def _on_call(self, module: nn.Module) -> None:
-        if internals.in_training_pass() and id(module) not in self._strangers:
+        if autograd.in_training_pass() and id(module) not in self._strangers:
             if any(not _held(one).isdisjoint(_owned(module)) for one in self._alive()):
                 self._decide(module)
             else:
@@ -100,8 +99,8 @@ def _held(optimizer: Optimizer) -> set[int]:
 
 
 def _owned(module: nn.Module) -> set[int]:
-    stand_ins = engines.stand_ins(module.modules())
-    return {id(stand_ins.get(id(parameter), parameter)) for parameter in module.parameters()}
+    gathered_copies = engines.gathered_copies(module.modules())
+    return {id(gathered_copies.get(id(parameter), parameter)) for parameter in module.parameters()}
 
 
 def _variables() -> Iterator[tuple[str, nn.Module]]:
@@ -121,9 +120,7 @@ def _owner(optimizers: Sequence[Optimizer], called: nn.Module | None) -> Modules
         return called
     # By type: isinstance would wake the lazy objects that some libraries keep.
     modules = [one for one in gc.get_objects() if issubclass(type(one), nn.Module)]
-    owners = [
-        one for one in modules if "_modules" in vars(one) and not held.isdisjoint(_owned(one))
-    ]
+    owners = [one for one in modules if is_initialized(one) and not held.isdisjoint(_owned(one))]
     inner = {id(child) for one in owners for child in one.children()}
     roots = [one for one in owners if id(one) not in inner]
     if not roots:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from gradsift.attach.compat import internals
+from gradsift.attach.compat.tensors import detached
 from gradsift.attach.hooks.modules import ModuleListener
 from gradsift.attach.model.target import Target
 
@@ -30,4 +30,4 @@ class Dropper:
             self._listener.stop()
 
     def _on_output(self, module: nn.Module, output: Any) -> Any:
-        return internals.detached(output) if id(module) in self._dropped else None
+        return detached(output) if id(module) in self._dropped else None

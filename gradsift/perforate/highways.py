@@ -8,16 +8,18 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from gradsift.attach.compat import node_names
+from gradsift.attach.compat.recurrent import Recurrence
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.graph.tracer import GraphTracer
 from gradsift.attach.hooks.activations import ActivationWatch
-from gradsift.attach.hooks.recurrent import Recurrence, RecurrenceWatch
+from gradsift.attach.hooks.recurrent import RecurrenceWatch
 from gradsift.attach.model.target import Target
 from gradsift.errors import PolicyError
 from gradsift.highway import recurrent
 from gradsift.highway.agreement import Agreement
-from gradsift.highway.depth import Chain
+from gradsift.highway.depth import ResidualChain
 from gradsift.highway.passes import Gradients, Passes
 from gradsift.highway.sweep import Sweep
 from gradsift.perforate.rank_sync import RankSync
@@ -72,7 +74,7 @@ class Highways:
         for fitted in rules:
             dial = recurrent.MutableLevel(self._level(fitted))
             self._dials |= dict.fromkeys(fitted.recurrent or (), dial)
-        self._watch.arm(self._dials)
+        self._watch.watch(self._dials)
         truncating = [fitted for fitted in rules if not is_exact(fitted.rule)]
         self._deep = next((fitted for fitted in truncating if fitted.recurrent is None), None)
         self._due = [
@@ -111,7 +113,7 @@ class Highways:
                     "residual joins get the exact gradient and min_cosine is not checked."
                 )
                 return None
-            if any(op.name.startswith("CheckpointFunction") for op in seen.ops):
+            if any(node_names.is_reentrant_checkpoint(op.name) for op in seen.ops):
                 raise PolicyError(
                     "The policy cannot be applied: highway through residual joins, or with "
                     "min_cosine, repeats the backward pass, which a reentrant checkpoint forbids. "
@@ -130,8 +132,8 @@ class Highways:
             return None
         seen = passes.seen
         if seen.handles:  # They need a pass to tell the in-place adds from the products.
-            Chain(passes, seen.joins).carry()
-        chain = Chain(
+            ResidualChain(passes, seen.joins).carry()
+        chain = ResidualChain(
             passes, [j for j in seen.joins if deep.matches(graph_tracer.name_of(seen, j))]
         )
         if not chain.joins:

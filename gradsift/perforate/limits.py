@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from gradsift.attach.compat import engines, internals
+from gradsift.attach.compat import autograd, engines
 from gradsift.attach.model.target import Target
 from gradsift.policy import Highway, Policy
 from gradsift.policy.resolved import ResolvedPolicy, uses_shares
@@ -50,7 +50,7 @@ def _problems(target: Target, fit: ResolvedPolicy, total_steps: int | None) -> I
         yield "DataParallel trains copies of the layers; use DistributedDataParallel"
     if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in target.optimizers):
         yield "LBFGS moves parameters that have no gradient; use another optimizer"
-    if lacking := internals.missing():
+    if lacking := autograd.missing():
         yield f"this torch lacks {', '.join(lacking)}; upgrade gradsift"
     if target.parallelism is not None:
         yield from _under_engine(target, target.parallelism, fit)

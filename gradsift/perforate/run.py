@@ -9,8 +9,7 @@ from typing import Any, ClassVar
 from torch.optim import Optimizer
 
 from gradsift.advisor.analysis.savings import Savings
-from gradsift.attach.compat import internals
-from gradsift.attach.compat.patches import BACKWARD
+from gradsift.attach.compat import autograd
 from gradsift.attach.distributed.channel import RankChannel
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.graph.tracer import GraphTracer
@@ -117,11 +116,11 @@ class AppliedRun(Run):
     def state_dict(self) -> dict[str, Any]:
         """What `load_state_dict` needs to resume bit for bit. Save it with the optimizer's."""
         memory, risen = self._planner.memory(), self._highways.risen
-        return state.save(self._open.step, self._structure, memory, risen, self._model)
+        return state.save(self._steps.current.step, self._structure, memory, risen, self._model)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from a saved state. Call it before the first step."""
-        if self._begun or self._ended:
+        if self._begun or self._closer.ended:
             raise GradsiftError("load_state_dict must come before the run's first step.")
         step, structure, memory, risen = state.restore(state_dict, self._target.describe())
         if structure is not None and self._policy.rules:
@@ -129,22 +128,18 @@ class AppliedRun(Run):
         self._planner.recall(memory)
         self._highways.risen = risen
         self._resumed = True
-        self._open.step, self._open.started = step, self._clock.stamp()
+        self._steps.restart_at(step)
         self._in_force = self._planned = self._planner.plan(step)
         self._arm()
 
     def _pause(self) -> None:
         """Between two steps: stand aside while another run trains in this process."""
-        BACKWARD.stop(self._backward_listener)
-        self._data_wait_timer.remove()
+        self._loop.pause()
         self._disarm()
 
     def _resume(self) -> None:
         self._arm()
-        BACKWARD.listen(self._backward_listener)
-        self._open.started = self._clock.stamp()
-        self._open.data_waits.clear()
-        self._data_wait_timer.open(self._open.data_waits)
+        self._loop.resume()
 
     @classmethod
     def _refuse_second(cls, target: Target) -> None:
@@ -156,10 +151,10 @@ class AppliedRun(Run):
 
     def _on_backward(self, backward: Backward) -> Callable[[], None] | None:
         if self._target.parallelism and self._target.parallelism.meets_in_forward:
-            self._join()  # Now, as FSDP2 hangs in a pass that ranks disagree about.
+            self._ranks.join()  # Now, as FSDP2 hangs in a pass that ranks disagree about.
         self._in_force = self._planned
         seen = None if self._graph_tracer is None else self._graph_tracer.add_pass(backward.roots)
-        outermost = not internals.in_backward()
+        outermost = not autograd.in_backward()
         if outermost:
             self._freezer.before_backward()
             self._planner.on_backward(backward)
@@ -225,18 +220,16 @@ class AppliedRun(Run):
         if self._progress is not None:
             self._progress(self._savings.steps)
 
-    def _end(self, status: Status) -> None:
-        first_time = not self._ended
-        super()._end(status)
+    def _on_ended(self, status: Status) -> None:
         speaks = (
             self._policy.rules and not self._progress and (not self._channel or self._channel.leads)
         )
-        if first_time and status == "finished" and speaks:
+        if status == "finished" and speaks:
             say(f"run {self.id} ({self.name}): {self._savings.sentence()}")
 
     def _on_error(self, error: Exception) -> None:
         self._writer.note(str(error))
-        self._end("failed")
+        self._closer.end("failed")
         raise error
 
     def _detach(self) -> None:
@@ -247,10 +240,12 @@ class AppliedRun(Run):
     def _disarm(self) -> None:
         self._freezer.arm(())
         self._dropper.arm(())
-        self._highways.arm((), self._open.step)
+        self._highways.arm((), self._steps.current.step)
 
     def _arm(self, step: int | None = None) -> None:
-        self._highways.arm(self._planned.highways, self._open.step if step is None else step)
+        self._highways.arm(
+            self._planned.highways, self._steps.current.step if step is None else step
+        )
         # Until the structure is known, frozen parameters' gradients are computed and discarded.
         if self._structure is not None:
             # FSDP2 takes what is frozen in its first forward pass to be frozen for good.
@@ -272,7 +267,7 @@ class AppliedRun(Run):
         self._adopt(
             Structure(seen[0].model, frozenset[int]().union(*(one.feeding for one in seen)))
         )
-        self._open.columns["traced"] = True
+        self._steps.current.columns["traced"] = True
 
     def _adopt(self, structure: Structure) -> None:
         self._planner.refit(structure.model)

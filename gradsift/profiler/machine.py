@@ -7,7 +7,7 @@ import contextlib
 from gradsift.attach.model.target import Target
 
 
-class Faults:
+class PageFaultCounter:
     """The process's page faults, where the system counts them."""
 
     def __init__(self) -> None:

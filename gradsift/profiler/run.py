@@ -17,7 +17,7 @@ from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.lifecycle.run import Run
 from gradsift.attach.model.target import Modules, Optimizers, Target
 from gradsift.errors import GradsiftError, say, warn, whole_number
-from gradsift.profiler.machine import Faults, unfused
+from gradsift.profiler.machine import PageFaultCounter, unfused
 from gradsift.profiler.plan import Detail, Plan
 from gradsift.profiler.probes.probed_step import ProbedStep
 from gradsift.profiler.statistics.clipping import Clips
@@ -87,15 +87,14 @@ class ProfileRun(Run):
         probes: bool,
     ) -> None:
         target.error_handler.strict = False
-        super().__init__(target, writer, channel, steps.start)
         # Ranks that each read a part of the gradients have to read alike, step for step.
         divided = channel is not None and target.sharded
-        self._needs_true_step = divided
+        super().__init__(target, writer, channel, steps.start, wait_for_overflow=divided)
         self._plan = Plan(detail, len(steps), may_thin=not divided)
         self._leads = channel is None or channel.leads
         # Under DDP the first rank has all the gradients, and the others only keep time.
         self._reads = self._leads or divided
-        self._steps = steps
+        self._watched = steps
         self._probes = probes
         self._full = detail == "full"
         self._probed: ProbedStep | None = None
@@ -103,9 +102,9 @@ class ProfileRun(Run):
         self._described = False
         self._statistics = Statistics(target, self._clock, channel, exact=self._full)
         self._tracer = StepTracer(target, self._clock, writer, probes=probes)
-        self._faults = Faults()
-        self._clips = Clips(target, self._clock, channel, self._guarded)
-        self._guarded(self._start)
+        self._faults = PageFaultCounter()
+        self._clips = Clips(target, self._clock, channel, self._runner.call)
+        self._runner.call(self._start)
 
     def _start(self) -> None:
         if not self._target.sharded and any(map(shards.is_sharded, self._target.parameters)):
@@ -119,7 +118,7 @@ class ProfileRun(Run):
         if not self._leads:
             return
         self._tracer.begin(self._plan.tracing(step))
-        self._comm_timer.timeline = self._tracer.timeline
+        self._loop.comm_timer.timeline = self._tracer.timeline
         if self._probes and self._plan.probes(step) and self._tracer.possible:
             model = self._tracer.model or self._target.describe()
             if model.recurrent or model.joins != ():
@@ -140,7 +139,7 @@ class ProfileRun(Run):
         self._tracer.before_update()
         self._clips.add_to(pending)
         if optimizer not in pending.updated and self._reads:
-            depth = self._plan.depth(pending.step - self._steps.start)
+            depth = self._plan.depth(pending.step - self._watched.start)
             self._statistics.before_update(optimizer, depth, pending)
 
     def _after_update(self, optimizer: int, pending: PendingStep) -> None:
@@ -159,15 +158,15 @@ class ProfileRun(Run):
             self._writer.put(with_history(model, self._target))
             self._writer.set_device(self._target.device_name())
             self._described = True
-        if pending.step + 1 in self._steps:
-            self._begin(pending.step + 1 - self._steps.start)
+        if pending.step + 1 in self._watched:
+            self._begin(pending.step + 1 - self._watched.start)
 
     def _on_stored(self, step: Step) -> None:
         if note := self._plan.observe(step):
             self._writer.note(note)
 
     def _wants(self, step: int) -> bool:
-        return step in self._steps
+        return step in self._watched
 
     def _on_alone(self, channel: RankChannel) -> None:
         if self._target.sharded:
@@ -177,10 +176,11 @@ class ProfileRun(Run):
     def _on_error(self, error: Exception) -> None:
         why = f" on an error of its own ({type(error).__name__}: {error})"
         why = f": {error}" if isinstance(error, _StopError) else why
-        message = f"The profiler stopped at step {self._open.step}{why}. Training is not affected."
+        step = self._steps.current.step
+        message = f"The profiler stopped at step {step}{why}. Training is not affected."
         self._broke = True
         self._writer.note(message)
-        self._target.error_handler(self._end)("finished")
+        self._target.error_handler.wrap(self._closer.end)("finished")
         warn(message)
 
     def _detach(self) -> None:
@@ -189,12 +189,9 @@ class ProfileRun(Run):
         if self._probed is not None:
             self._probed.remove()
 
-    def _end(self, status: Status) -> None:
-        first_time = not self._ended
-        super()._end(status)
-        if first_time:
-            self._statistics.release()
-        if first_time and status == "finished" and not self._broke:
+    def _on_ended(self, status: Status) -> None:
+        self._statistics.release()
+        if status == "finished" and not self._broke:
             try:
                 self._sum_up()
             except Exception as error:  # The writer has reported any trouble with the store.
@@ -203,7 +200,7 @@ class ProfileRun(Run):
     def _sum_up(self) -> None:
         if not isinstance(self._writer, Writer) or not self._writer.stored:
             return
-        path, steps = self._writer.path, self._open.step - self._steps.start
+        path, steps = self._writer.path, self._steps.current.step - self._watched.start
         said = f"profiled {steps} steps as run {self.id} ({self.name})."
         where = f"--db {shlex.quote(str(path))}"
         if steps > _USUAL_STEPS and steps * len(self._target.parameters) > _MOST_SUMMED_UP:

@@ -20,15 +20,15 @@ from tests.reference import everything, seed_everything
 PACKAGE = Path(gradsift.__file__).parent
 HOOKED = tuple(str(PACKAGE / part) for part in ("attach", "profiler", "highway", "perforate"))
 STEPS = 5
-#: What only passes a call on, and so stands outside the shield.
+#: What only passes a call on, and so stands outside the error handler.
 DISPATCH = {
-    "HookErrorHandler.__call__.<locals>.wrapped",
+    "HookErrorHandler.wrap.<locals>.wrapped",
     "FunctionPatch._wrap.<locals>.wrapper",
     "FunctionPatch._wrap.<locals>.tell",
     "UpdateHooks._watch.<locals>.watched",
     "Run.log",
     *("_on_enter", "_on_leave", "_tell_enter", "_tell_leave"),
-    *("_Mode.__torch_function__", "RecurrenceWatch._call", "ProbedStep._on_call"),
+    *("RecurrenceMode.__torch_function__", "RecurrenceWatch._call", "ProbedStep._on_call"),
     "Recurrence.stock",
 }
 
@@ -169,7 +169,7 @@ class Handlers:
 
 @pytest.mark.parametrize("handler", [Handlers().method, Handlers()], ids=["named", "starred"])
 @pytest.mark.parametrize(
-    "place", ["attach.device.tensors.norms", "attach.compat.internals.in_training_pass"]
+    "place", ["attach.device.tensors.norms", "attach.compat.autograd.in_training_pass"]
 )
 def test_what_a_users_signal_handler_raises_inside_our_hook_is_theirs(handler, place, monkeypatch):
     earlier = signal.signal(signal.SIGUSR1, handler)
@@ -185,8 +185,8 @@ def test_what_a_users_signal_handler_raises_inside_our_hook_is_theirs(handler, p
     assert gradsift.load().status == "interrupted"
 
 
-def test_a_shield_keeps_the_first_error():
-    shield = HookErrorHandler()
-    shield.strict = False
-    assert [shield(int)("1"), shield(int)("x"), shield(len)(1)] == [1, None, None]
-    assert isinstance(shield.error, ValueError)
+def test_the_error_handler_keeps_the_first_error():
+    handler = HookErrorHandler()
+    handler.strict = False
+    assert [handler.wrap(int)("1"), handler.wrap(int)("x"), handler.wrap(len)(1)] == [1, None, None]
+    assert isinstance(handler.error, ValueError)

@@ -158,7 +158,7 @@ def one_breaks(engine, rank, db):
     with gradsift.profile(model, optimizer, db=db) as run:
         train(model, optimizer, range(4))
         if dist.get_rank() == rank:
-            run._before_update = None
+            run._tracer.before_update = None
         train(model, optimizer, range(4, 30))
     plain, optimizer = build(engine)
     train(plain, optimizer, range(30))

@@ -88,7 +88,7 @@ def _wrappers_of(parameters: Sequence[Tensor]) -> list[Any]:
     ]
 
 
-def stand_ins(modules: Iterable[nn.Module]) -> dict[int, Tensor]:
+def gathered_copies(modules: Iterable[nn.Module]) -> dict[int, Tensor]:
     """By the id of each gathered copy that FSDP2 computes with, the parameter that it is of."""
     return {
         id(one._unsharded_param): one.sharded_param

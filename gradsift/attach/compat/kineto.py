@@ -13,6 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+#: The event of an autograd node has this, and then the node's name.
+NODE_PREFIX = "autograd::engine::evaluate_function: "
+#: The private operators whose work is counted, without `aten::`.
+SOFTMAX_BACKWARD, LOG_SOFTMAX_BACKWARD = "_softmax_backward_data", "_log_softmax_backward_data"
+ATTENTION_PREFIX = "_scaled_dot_product"
+
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
 _DTYPES = {
     "float": torch.float32,

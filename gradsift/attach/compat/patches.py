@@ -11,6 +11,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradsift.attach.compat import engines
+from gradsift.records import Engine
 
 #: Gets a call's arguments before it starts. What it returns is called when the call ends.
 Listener = Callable[..., Callable[[], None] | None]
@@ -61,3 +66,22 @@ class FunctionPatch:
 # Module backward hooks would change gradients' bits and fail on in-place operations, and by the
 # optimizer's hooks the graph is gone.
 BACKWARD = FunctionPatch(torch.autograd, "backward")
+# A graph does not show the hooks on its tensors, nor which of them retain their gradient.
+REGISTER_HOOK = FunctionPatch(Tensor, "register_hook")
+RETAIN_GRAD = FunctionPatch(Tensor, "retain_grad")
+# `clip_grad_norm_` looks the first up at each call, however it was itself imported.
+CLIP_BY_NORM = (
+    FunctionPatch(torch.nn.utils.clip_grad, "_clip_grads_with_norm_"),
+    FunctionPatch(torch.nn.utils, "clip_grads_with_norm_"),
+)
+CLIP_BY_VALUE = FunctionPatch(torch.nn.utils, "clip_grad_value_")
+# After it, the ranks can no longer send each other their last steps.
+DESTROY_PROCESS_GROUP = FunctionPatch(torch.distributed, "destroy_process_group")
+# `gradsift run` learns of a script's optimizers as they are made.
+OPTIMIZER_INIT = FunctionPatch(Optimizer, "__init__")
+
+
+@functools.cache
+def collective_patches(engine: Engine) -> list[FunctionPatch]:
+    """Made on demand, as FSDP2 is slow to import."""
+    return [FunctionPatch(owner, name) for owner, name in engines.collective_calls(engine)]

@@ -15,7 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradsift.attach.compat import internals, shards
+from gradsift.attach.compat import shards
+from gradsift.attach.compat.tensors import foreach_norm
 from gradsift.attach.device.clock import Clock
 from gradsift.records import Floats
 
@@ -45,7 +46,7 @@ def norms(tensors: Sequence[Tensor], clock: Clock, *, exact: bool) -> Callable[[
         for (device, dtype), indices in batches.items():
             # Apple's GPUs have no float64.
             least = torch.float64 if exact and device.type != "mps" else torch.float32
-            batch = internals.norms([values[i] for i in indices], torch.promote_types(dtype, least))
+            batch = foreach_norm([values[i] for i in indices], torch.promote_types(dtype, least))
             if device.type == "cpu":
                 found[indices] = batch.numpy()
             else:

@@ -85,12 +85,12 @@ class RankChannel:
             store.append(self._prefix + box, _HEAD.pack(self.rank, len(frame)) + frame)
         self._count(f"{box}/posted", 1)
 
-    def wait_for(self, box: str, senders: int, patience_s: float) -> bool:
+    def wait_for(self, box: str, senders: int, timeout_s: float) -> bool:
         """False if they have not all posted by then, or one never will."""
         started = time.monotonic()
         while self._count(f"{box}/posted") < senders:
             waited = time.monotonic() - started
-            if waited >= patience_s or self.signalled("left"):
+            if waited >= timeout_s or self.signalled("left"):
                 return self._count(f"{box}/posted") >= senders
             time.sleep(min(0.01, max(5e-5, waited / 8)))
         return True

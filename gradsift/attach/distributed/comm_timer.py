@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor
 
-from gradsift.attach.compat import engines, internals
-from gradsift.attach.compat.patches import FunctionPatch
+from gradsift.attach.compat import autograd
+from gradsift.attach.compat.patches import collective_patches
 from gradsift.attach.device.clock import Clock, Stamp, Timeline
 from gradsift.attach.model.target import Target
-from gradsift.records import Engine
 
 _WAITING = "waiting"
-
-
-@functools.cache
-def _patches(engine: Engine) -> list[FunctionPatch]:
-    return [FunctionPatch(owner, name) for owner, name in engines.collective_calls(engine)]
 
 
 class CommTimer:
@@ -36,23 +29,23 @@ class CommTimer:
         self._report = report
         self._error_handler = target.error_handler
         self._running: tuple[Stamp, Hashable] | None = None
-        self._listener = target.error_handler(self._on_call)
-        for patch in _patches(self._engine) if self._engine else ():
+        self._listener = target.error_handler.wrap(self._on_call)
+        for patch in collective_patches(self._engine) if self._engine else ():
             patch.listen(self._listener)
 
     def remove(self) -> None:
-        for patch in _patches(self._engine) if self._engine else ():
+        for patch in collective_patches(self._engine) if self._engine else ():
             patch.stop(self._listener)
 
     def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
         """DDP waits after the pass's last node. What this returns is called when the pass ends."""
         node = next((root.grad_fn for root in roots if root.grad_fn is not None), None)
-        if self._engine != "DDP" or node is None or not internals.takes_final_callbacks():
+        if self._engine != "DDP" or node is None or not autograd.takes_final_callbacks():
             return None
         # Ours is queued by the first node, and so runs before DDP's.
-        begin = self._error_handler(self._begin)
+        begin = self._error_handler.wrap(self._begin)
         handle = node.register_prehook(
-            self._error_handler(lambda _: internals.after_last_node(begin))
+            self._error_handler.wrap(lambda _: autograd.after_last_node(begin))
         )
 
         def end() -> None:
@@ -62,11 +55,11 @@ class CommTimer:
         return end
 
     def _on_call(self, *_: Any, **__: Any) -> Callable[[], None] | None:
-        training = internals.in_backward() or internals.in_training_pass()
+        training = autograd.in_backward() or autograd.in_training_pass()
         if self._running is not None or not training or self._clock.capturing:
             return None
         self._begin()
-        return self._error_handler(self._end)
+        return self._error_handler.wrap(self._end)
 
     def _begin(self) -> None:
         self._running = self._clock.stamp(), self.timeline and self.timeline.switch(_WAITING)

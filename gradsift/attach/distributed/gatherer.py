@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradsift.attach.distributed.channel import GONE, RankChannel
-from gradsift.attach.lifecycle.pending_step import PendingStep, Piece
+from gradsift.attach.lifecycle.pending_step import PendingStep, RankPart
 
 # Collectives keep ranks within a few steps of each other, so one that is this late has stopped.
 _MOST_BEHIND = 20
@@ -22,7 +22,7 @@ _MOST_BEHIND = 20
 class _Report(NamedTuple):
     own_s: float
     waited_s: float
-    pieces: list[Piece | None]
+    rank_parts: list[RankPart | None]
 
 
 class StepGatherer:
@@ -32,14 +32,14 @@ class StepGatherer:
         self._channel = channel
         self._steps = 0
 
-    def passes(self, pending: PendingStep, behind: int, patience_s: float) -> bool:
+    def gather(self, pending: PendingStep, behind: int, timeout_s: float) -> bool:
         """Whether the step can be recorded now. `behind` later steps are waiting for it."""
         if not self.broken:
             try:
                 if not self._channel.leads:
                     self._send(pending)
-                elif not self._receive(pending, patience_s):
-                    if not patience_s and behind < _MOST_BEHIND:
+                elif not self._receive(pending, timeout_s):
+                    if not timeout_s and behind < _MOST_BEHIND:
                         return False
                     self._break()
             except GONE:
@@ -54,18 +54,18 @@ class StepGatherer:
         if self._steps % _MOST_BEHIND == 1 and any(map(self._channel.signalled, ("deaf", "left"))):
             self.broken = True
             return
-        pieces = [values and _trimmed(values()) for values in pending.shared]
-        self._channel.post(f"step/{self._steps}", _report(pending, pieces))
+        rank_parts = [values and _trimmed(values()) for values in pending.shared]
+        self._channel.post(f"step/{self._steps}", _report(pending, rank_parts))
 
-    def _receive(self, pending: PendingStep, patience_s: float) -> bool:
+    def _receive(self, pending: PendingStep, timeout_s: float) -> bool:
         box, ranks = f"step/{self._steps}", self._channel.ranks
-        if not self._channel.wait_for(box, len(ranks) - 1, patience_s):
+        if not self._channel.wait_for(box, len(ranks) - 1, timeout_s):
             return False
         others: list[_Report] = list(self._channel.collect(box).values())
-        if any(len(other.pieces) != len(pending.shared) for other in others):
+        if any(len(other.rank_parts) != len(pending.shared) for other in others):
             raise ValueError("The ranks read different things.")
-        by_value = itertools.zip_longest(*(other.pieces for other in others))
-        pending.pieces += [[piece for piece in pieces if piece] for pieces in by_value]
+        by_value = itertools.zip_longest(*(other.rank_parts for other in others))
+        pending.rank_parts += [[piece for piece in rank_parts if piece] for rank_parts in by_value]
         reports = [_report(pending, []), *others]
         own = np.array([report.own_s for report in reports])
         # The last rank to reach a collective waits for nothing but the transfer.
@@ -80,15 +80,15 @@ class StepGatherer:
             self._channel.signal("deaf")
 
 
-def _report(pending: PendingStep, pieces: list[Any]) -> _Report:
+def _report(pending: PendingStep, rank_parts: list[Any]) -> _Report:
     waited_s = pending.waited_s()
-    return _Report(pending.wall_s() - pending.overhead_s - waited_s, waited_s, pieces)
+    return _Report(pending.wall_s() - pending.overhead_s - waited_s, waited_s, rank_parts)
 
 
-def _trimmed(values: NDArray[Any]) -> Piece | None:
+def _trimmed(values: NDArray[Any]) -> RankPart | None:
     """Without the zeros at its ends, which stand for the other ranks' parts."""
     held = values != 0
     if not held.any():
         return None
     start, stop = int(held.argmax()), len(held) - int(held[::-1].argmax())
-    return Piece(start, values[start:stop])
+    return RankPart(start, values[start:stop])

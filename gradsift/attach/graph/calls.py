@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from gradsift.attach.compat import internals
+from gradsift.attach.compat import autograd
+from gradsift.attach.compat.tensors import tensors_in, view_base
 from gradsift.attach.device.clock import Timeline
 from gradsift.attach.hooks.modules import ModuleListener
 from gradsift.attach.model.target import Target
@@ -42,8 +43,8 @@ class ModuleCalls:
         self._boundaries: list[int] = []
         self._owners: list[int | None] = []
         self._listener = ModuleListener(
-            functools.partial(target.error_handler(self._if_ours), self._enter),
-            functools.partial(target.error_handler(self._if_ours), self._leave),
+            functools.partial(target.error_handler.wrap(self._if_ours), self._enter),
+            functools.partial(target.error_handler.wrap(self._if_ours), self._leave),
         )
         target.error_handler.removers.add(self.remove)
         self._listener.start()
@@ -68,13 +69,13 @@ class ModuleCalls:
             self.remove()
 
     def _enter(self, module: int, _: None) -> None:
-        if not self._stack and not internals.in_training_pass():
+        if not self._stack and not autograd.in_training_pass():
             return
         self._thread = threading.get_ident()
-        call = Call(module, internals.next_sequence_number(), self._switch(Timeline.OWN))
+        call = Call(module, autograd.next_sequence_number(), self._switch(Timeline.OWN))
         self._stack.append(call)
         self.calls.append(call)
-        self._hand_over((RECOMPUTE if internals.in_backward() else FORWARD, module))
+        self._hand_over((RECOMPUTE if autograd.in_backward() else FORWARD, module))
 
     def _leave(self, module: int, output: Any) -> None:
         if not self._stack or self._stack[-1].module != module:
@@ -83,17 +84,17 @@ class ModuleCalls:
         call = self._stack.pop()
         call.outputs = tuple(
             tuple(
-                internals.sequence_number(part.grad_fn)
-                for part in (tensor, internals.view_base(tensor))
+                autograd.sequence_number(part.grad_fn)
+                for part in (tensor, view_base(tensor))
                 if part is not None and part.grad_fn is not None
             )
-            for tensor in internals.tensors_in(output)
+            for tensor in tensors_in(output)
             if tensor.requires_grad
         )
         self._hand_over(call.interrupted)
 
     def _hand_over(self, account: Hashable) -> None:
-        self._boundaries.append(internals.next_sequence_number())
+        self._boundaries.append(autograd.next_sequence_number())
         self._owners.append(self._stack[-1].module if self._stack else None)
         self._switch(account)
 

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import heapq
-import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradsift.attach.compat import internals
+from gradsift.attach.compat import autograd, node_names
+from gradsift.attach.compat.optimizers import loss_scale
+from gradsift.attach.compat.tensors import tensors_in
 from gradsift.attach.model.target import Target
-
-_HEAVY = re.compile(
-    r"(Addmm|Mm|Bmm|Baddbmm|Matmul|Mv|Addmv|Linear|Trilinear)Backward|.*(Convolution|Attention|Rnn)"
-)
 
 
 class Backward(NamedTuple):
@@ -38,7 +35,7 @@ class Backward(NamedTuple):
         inputs: Any = None,
         **__: Any,
     ) -> Backward:
-        roots = list(internals.tensors_in(tensors))
+        roots = list(tensors_in(tensors))
         several = isinstance(grad_tensors, list | tuple)
         seeds = list(grad_tensors) if several else [grad_tensors] * len(roots)
         return cls(roots, seeds, not create_graph and inputs is None)
@@ -51,7 +48,7 @@ class Backward(NamedTuple):
             or not self.roots[0].is_floating_point()
         ):
             return None
-        loss, scale = self.roots[0].detach(), internals.loss_scale(self.roots[0])
+        loss, scale = self.roots[0].detach(), loss_scale(self.roots[0])
         # The factor may be the loop's own -1, or a 0 that voids a batch.
         return loss if scale is None else loss / scale.abs().masked_fill(scale == 0, 1)
 
@@ -73,7 +70,7 @@ class Op:
 
     @property
     def heavy(self) -> bool:
-        return _HEAVY.match(self.name) is not None
+        return node_names.is_heavy(self.name)
 
 
 def walk(roots: list[Tensor], target: Target) -> tuple[list[Op], list[Any]]:
@@ -89,13 +86,17 @@ def walk(roots: list[Tensor], target: Target) -> tuple[list[Op], list[Any]]:
             edges[node] = [below for below, _ in node.next_functions]
             pending += [below for below in edges[node] if below is not None]
 
-    target.notice_stand_ins()
-    leaves = {node: target.parameter_number(node.variable) for node in edges if _is_leaf(node)}
+    target.refresh_gathered_copies()
+    leaves = {
+        node: target.parameter_number(autograd.leaf_of(node))
+        for node in edges
+        if autograd.is_accumulator(node)
+    }
     # Parameters go last, so that a weight shared by two paths is never taken for their fork.
     rank = {
         node: (1 + (leaves[node] is not None), 0, found)
         if node in leaves
-        else (0, -internals.sequence_number(node), found)
+        else (0, -autograd.sequence_number(node), found)
         for found, node in enumerate(edges)
     }
     waiting = Counter(below for inputs in edges.values() for below in inputs)
@@ -116,12 +117,8 @@ def walk(roots: list[Tensor], target: Target) -> tuple[list[Op], list[Any]]:
             sequence=None if node in leaves else -rank[node][1],
             slots=tuple(order.get(below) for below in edges[node]),
             parameter=leaves.get(node),
-            custom=internals.is_custom_function(node),
+            custom=autograd.is_custom_function(node),
         )
         for node in order
     ]
     return ops, list(order)
-
-
-def _is_leaf(node: Any) -> bool:
-    return type(node).__name__ == "AccumulateGrad"

@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import heapq
-import re
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
+from gradsift.attach.compat import node_names
 from gradsift.attach.graph.calls import Call
 from gradsift.attach.graph.ops import Op
 
-#: What `out += x` becomes when `out` is a view. So does `out *= x`, which only a run tells apart.
-IN_PLACE = "torch::autograd::CopySlices"
-_ADDS = ("AddBackward0", IN_PLACE)
+_ADDS = (node_names.ADD, node_names.IN_PLACE)
 _SEARCHES = 10
-_LINEAR = re.compile(
-    r"(Addmm|Mm|Bmm|Convolution|T|Transpose|Permute|View|UnsafeView|Reshape\w*|Expand|Clone|ToCopy"
-    r"|Mul|NativeDropout)Backward"
-)
 
 #: An op, and one of its slots.
 Edge = tuple[int, int]
@@ -102,7 +96,7 @@ def find_residuals(
             edges = [_edges(ops, join, side, fork) for side in (branch, skip)]
             found.append(Residual(join, module, cut, *edges))
         # Two linear maps side by side are one layer with an adapter, as in LoRA.
-        if not skip.heavy or not all(_LINEAR.match(ops[index].name) for index in branch.ops):
+        if not skip.heavy or not all(node_names.is_linear(ops[index].name) for index in branch.ops):
             joins.append(Join(join, branch.slot, module))
 
     # Dropping detaches every call of the module, so each of them has to end a branch.

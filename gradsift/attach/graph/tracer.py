@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from gradsift.attach.compat import internals
+from gradsift.attach.compat import autograd, node_names
 from gradsift.attach.device.clock import Timeline
 from gradsift.attach.graph.calls import ModuleCalls
 from gradsift.attach.graph.ops import Op, walk
-from gradsift.attach.graph.residuals import IN_PLACE, Join, Residual, find_residuals, only_through
+from gradsift.attach.graph.residuals import Join, Residual, find_residuals, only_through
 from gradsift.attach.model.target import Target
 from gradsift.records import Branch, Model, ancestors
 
@@ -69,13 +69,13 @@ class GraphTracer:
             # Losses are summed as scalars, and a recurrent layer's gates only look like joins.
             owner = self.calls.owner(ops[op].sequence or 0)
             recurrent = owner is not None and isinstance(self._target.modules[owner], _RECURRENT)
-            return not recurrent and not internals.yields_scalar(nodes[op])
+            return not recurrent and not autograd.yields_scalar(nodes[op])
 
         joins, residuals = find_residuals(ops, self.calls.calls, self._layers, may_join)
-        seen = Pass(ops, joins, residuals, internals.in_backward(), nodes)
+        seen = Pass(ops, joins, residuals, autograd.in_backward(), nodes)
         for op in {*(join.op for join in joins), *(residual.join for residual in residuals)}:
-            if ops[op].name == IN_PLACE:
-                confirm = self._target.error_handler(_confirmer(seen, op))
+            if ops[op].name == node_names.IN_PLACE:
+                confirm = self._target.error_handler.wrap(_confirmer(seen, op))
                 seen.handles.append(nodes[op].register_hook(confirm))
         self.passes.append(seen)
         return seen

@@ -9,11 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from gradsift.attach.compat import internals
-from gradsift.attach.compat.patches import FunctionPatch
+from gradsift.attach.compat import autograd
+from gradsift.attach.compat.patches import REGISTER_HOOK, RETAIN_GRAD
 from gradsift.attach.hooks.errors import HookErrorHandler
-
-_HOOKING, _RETAINING = FunctionPatch(Tensor, "register_hook"), FunctionPatch(Tensor, "retain_grad")
 
 
 class ActivationWatch:
@@ -21,13 +19,13 @@ class ActivationWatch:
 
     def __init__(self, error_handler: HookErrorHandler) -> None:
         #: The sequence number of the first autograd node that it can vouch for.
-        self.since = internals.next_sequence_number()
+        self.since = autograd.next_sequence_number()
         #: Those of the nodes whose output has a hook.
         self.hooked: set[int] = set()
         self._retained: list[weakref.ref[Tensor]] = []
         self._patches = {
-            _HOOKING: error_handler(self._on_hook),
-            _RETAINING: error_handler(self._on_retain),
+            REGISTER_HOOK: error_handler.wrap(self._on_hook),
+            RETAIN_GRAD: error_handler.wrap(self._on_retain),
         }
         self._removers = error_handler.removers
         self._removers.add(self.remove)
@@ -52,7 +50,7 @@ class ActivationWatch:
 
     def _on_hook(self, tensor: Tensor, *_: Any, **__: Any) -> None:
         if tensor.grad_fn is not None:
-            self.hooked.add(internals.sequence_number(tensor.grad_fn))
+            self.hooked.add(autograd.sequence_number(tensor.grad_fn))
 
     def _on_retain(self, tensor: Tensor, *_: Any, **__: Any) -> None:
         if tensor.grad_fn is not None:

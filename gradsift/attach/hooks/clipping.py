@@ -9,15 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradsift.attach.compat import internals, shards
-from gradsift.attach.compat.patches import FunctionPatch
+from gradsift.attach.compat import shards
+from gradsift.attach.compat.patches import CLIP_BY_NORM, CLIP_BY_VALUE
 from gradsift.attach.model.target import Target
-
-_BY_NORM = (
-    FunctionPatch(*internals.CLIP_BY_NORM),
-    FunctionPatch(torch.nn.utils, "clip_grads_with_norm_"),
-)
-_BY_VALUE = FunctionPatch(torch.nn.utils, "clip_grad_value_")
 
 
 class Clip(NamedTuple):
@@ -39,8 +33,8 @@ class ClipWatch:
         self._target = target
         self._guarded = guarded
         self._report = report
-        self._patches = dict.fromkeys(_BY_NORM, target.error_handler(self._on_norm))
-        self._patches[_BY_VALUE] = target.error_handler(self._on_value)
+        self._patches = dict.fromkeys(CLIP_BY_NORM, target.error_handler.wrap(self._on_norm))
+        self._patches[CLIP_BY_VALUE] = target.error_handler.wrap(self._on_value)
         for patch, listener in self._patches.items():
             patch.listen(listener)
 

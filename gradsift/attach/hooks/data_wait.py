@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from gradsift.attach.compat import internals
+from gradsift.attach.compat import autograd
 from gradsift.attach.device.clock import Clock, Stamp
 from gradsift.attach.hooks.modules import ModuleListener
 from gradsift.attach.model.target import Target
@@ -43,11 +43,11 @@ class DataWaitTimer:
         self._data_wait: DataWait | None = None
         self._evaluating: nn.Module | None = None
         self._listener = ModuleListener(
-            target.error_handler(self._on_enter), target.error_handler(self._on_leave)
+            target.error_handler.wrap(self._on_enter), target.error_handler.wrap(self._on_leave)
         )
 
-    def open(self, data_waits: list[DataWait]) -> None:
-        """Begin a gap, and add it to a step's."""
+    def start(self, data_waits: list[DataWait]) -> None:
+        """Begin to time a wait, and add it to a step's waits."""
         self.remove()
         if self._target.compiled:
             return
@@ -73,7 +73,7 @@ class DataWaitTimer:
 
     def _enter(self, data_wait: DataWait, module: nn.Module) -> None:
         # Under `no_grad`, a frozen backbone or a reentrant checkpoint is still training.
-        if internals.in_training_pass() or _all_frozen(module):
+        if autograd.in_training_pass() or _all_frozen(module):
             data_wait.closed = self._clock.stamp()
             self.remove()
             return

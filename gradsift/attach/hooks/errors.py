@@ -29,7 +29,7 @@ class HookErrorHandler:
         while self.removers:
             self.removers.pop()()
 
-    def __call__(self, hook: Callable[_P, _T]) -> Callable[_P, _T | None]:
+    def wrap(self, hook: Callable[_P, _T]) -> Callable[_P, _T | None]:
         def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _T | None:
             try:
                 return hook(*args, **kwargs)

@@ -7,7 +7,6 @@ hears of every module in the process, and picks out its own by identity.
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradsift.attach.compat import internals
+from gradsift.attach.compat.modules import around_compilation, clear_global_hooks, set_global_hooks
 
 
 @dataclass(eq=False)
@@ -32,7 +31,7 @@ class ModuleListener:
         if self not in _listeners:
             _listeners.append(self)
             # Compiled in, the hooks would cost a recompilation when they come off.
-            internals.around_compilation(_hide, _show)
+            around_compilation(_hide, _show)
             _show()
 
     def stop(self) -> None:
@@ -45,18 +44,13 @@ class ModuleListener:
 _listeners: list[ModuleListener] = []
 
 
-def silence_compile_warning() -> None:
-    """A compiled module warns of any global hook, which under -W error would end the run."""
-    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
-
-
 def _show(*_: object) -> None:
     if _listeners:
-        internals.set_global_hooks(_on_enter, _on_leave)
+        set_global_hooks(_on_enter, _on_leave)
 
 
 def _hide(*_: object) -> None:
-    internals.clear_global_hooks()
+    clear_global_hooks()
 
 
 def _on_enter(module: nn.Module, args: Any) -> None:

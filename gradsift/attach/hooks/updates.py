@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from gradsift.attach.compat import internals
+from gradsift.attach.compat.optimizers import run_last, runs_last, step_depth
 from gradsift.attach.hooks.errors import HookErrorHandler
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class UpdateHooks:
-    """Calls `before` when the gradients are final and, if that returns true, `after` at the end.
+    """Reports the start and the end of each update by one optimizer.
 
-    In between, `mark` is called at the start and the end of each further call of a closure.
+    It calls `before` when the gradients are final and, if that returns true, `after` at the end.
+    In between, it calls `around_closure` before and after each further call of a closure.
     """
 
     def __init__(
@@ -26,11 +27,11 @@ class UpdateHooks:
         optimizer: Optimizer,
         error_handler: HookErrorHandler,
         before: Callable[[], bool | None],
-        mark: Callable[[], None],
+        around_closure: Callable[[], None],
         after: Callable[[], None],
     ) -> None:
         self._before = before
-        self._mark = mark
+        self._around_closure = around_closure
         self._after = after
         self._pid = os.getpid()
         self._active = True
@@ -39,10 +40,10 @@ class UpdateHooks:
         self._dispatching: object = None
         self._error_handler = error_handler
         self._pre = optimizer.register_step_pre_hook(
-            torch.compiler.disable(error_handler(self._on_pre))
+            torch.compiler.disable(error_handler.wrap(self._on_pre))
         )
         self._post = optimizer.register_step_post_hook(
-            torch.compiler.disable(error_handler(self._on_post))
+            torch.compiler.disable(error_handler.wrap(self._on_post))
         )
 
     def remove(self) -> None:
@@ -50,18 +51,18 @@ class UpdateHooks:
         self._active = False
         for handle in (self._pre, self._post):
             # The optimizer loops over the hook dict itself, which only its last entry may leave.
-            if handle is not self._dispatching or internals.runs_last(handle):
+            if handle is not self._dispatching or runs_last(handle):
                 handle.remove()
 
     def _on_pre(self, optimizer: Optimizer, args: Any, kwargs: Any) -> _Call | None:
         if not self._active or os.getpid() != self._pid:
             return None
         # A subclass that calls super().step() fires hooks twice; a step that raised never ended.
-        self._depth = max(1, internals.step_depth(optimizer)) if self._depth else 1
+        self._depth = max(1, step_depth(optimizer)) if self._depth else 1
         if self._depth > 1:
             return None
         self._updating = False
-        internals.run_last(self._post)
+        run_last(self._post)
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._watch(kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
@@ -78,15 +79,15 @@ class UpdateHooks:
 
         def before() -> None:
             if self._updating:
-                self._mark()
+                self._around_closure()
 
         def after() -> None:
             if self._updating:
-                self._mark()
+                self._around_closure()
             elif self._active:
                 self._updating = bool(self._before())
 
-        entering, leaving = self._error_handler(before), self._error_handler(after)
+        entering, leaving = self._error_handler.wrap(before), self._error_handler.wrap(after)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             entering()

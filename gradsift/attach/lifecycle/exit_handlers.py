@@ -7,16 +7,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from gradsift.attach.compat.patches import FunctionPatch
+from gradsift.attach.compat.patches import DESTROY_PROCESS_GROUP
 from gradsift.attach.hooks.errors import from_signal_handler
 from gradsift.attach.lifecycle import sigterm
 from gradsift.attach.lifecycle.notebook import tie_to_cell
 from gradsift.attach.lifecycle.opening import AnyWriter
 from gradsift.records import Status
 
-_DISBANDING = FunctionPatch(torch.distributed, "destroy_process_group")
 _FLUSH_S = 2.0
 
 
@@ -29,31 +26,35 @@ def status_after(error: BaseException | None) -> Status:
 
 
 class ExitHandlers:
-    """`salvage` hands the last steps to the writer, and `drain` fetches the other ranks' parts."""
+    """Ends a run when its process or its notebook cell ends, if nothing has closed it by then.
+
+    `send_last_steps` is for SIGTERM. `gather_ranks` fetches the other ranks' parts of those steps
+    while the process group still exists.
+    """
 
     def __init__(
         self,
         writer: AnyWriter,
         close: Callable[[Status], None],
-        salvage: Callable[[], None],
-        drain: Callable[[], None] | None,
+        send_last_steps: Callable[[], None],
+        gather_ranks: Callable[[], None] | None,
     ) -> None:
         self._writer = writer
         self._close = close
-        self._salvage = salvage
-        self._drain = drain
+        self._send_last_steps = send_last_steps
+        self._gather_ranks = gather_ranks
         self._earlier_error = getattr(sys, "last_value", None)
         atexit.register(self._at_exit)
         self._untie = tie_to_cell(lambda error: close(status_after(error)))
         sigterm.watch(self)
-        if drain is not None:
-            _DISBANDING.listen(self._on_disbanding)
+        if gather_ranks is not None:
+            DESTROY_PROCESS_GROUP.listen(self._before_destroy)
 
     def remove(self) -> None:
         atexit.unregister(self._at_exit)
         self._untie()
         sigterm.unwatch(self)
-        _DISBANDING.stop(self._on_disbanding)
+        DESTROY_PROCESS_GROUP.stop(self._before_destroy)
 
     def flush(self) -> None:
         self._writer.flush(_FLUSH_S)
@@ -61,7 +62,7 @@ class ExitHandlers:
     def abandon(self, *, stuck: bool) -> None:
         try:
             if not stuck:
-                self._salvage()
+                self._send_last_steps()
         finally:
             self._writer.close("interrupted")
 
@@ -70,6 +71,6 @@ class ExitHandlers:
         error = getattr(sys, "last_value", None)
         self._close(status_after(None if error is self._earlier_error else error))
 
-    def _on_disbanding(self, *_: Any, **__: Any) -> None:
-        assert self._drain is not None
-        self._drain()
+    def _before_destroy(self, *_: Any, **__: Any) -> None:
+        assert self._gather_ranks is not None
+        self._gather_ranks()

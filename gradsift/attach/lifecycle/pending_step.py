@@ -15,7 +15,7 @@ from gradsift.attach.hooks.data_wait import DataWait
 from gradsift.records import Kernel, Probe, Row, Skip, Step, StepRecord
 
 
-class Piece(NamedTuple):
+class RankPart(NamedTuple):
     """Another rank's part of some values. The rest of it is zero."""
 
     start: int
@@ -39,7 +39,7 @@ class PendingStep:
     waits: list[tuple[Stamp, Stamp]] = field(default_factory=list)
     #: Values of which this rank has a part, or None, and for each the other ranks' parts.
     shared: list[Values | None] = field(default_factory=list)
-    pieces: list[list[Piece]] = field(default_factory=list)
+    rank_parts: list[list[RankPart]] = field(default_factory=list)
     #: A gradient scaler's verdict, if the device had not reached it. Nonzero: this was no step.
     overflow: Tensor | None = None
     #: Work on fetched values. It runs once the device has caught up, and fills in what follows.
@@ -60,11 +60,11 @@ class PendingStep:
         """The sum of these over the ranks on which they count, for a job to read."""
         number = len(self.shared)
         self.shared.append(values if counts else None)
-        pieces = self.pieces
+        rank_parts = self.rank_parts
 
         def total() -> NDArray[Any]:
             summed = values().copy()
-            for start, part in pieces[number]:
+            for start, part in rank_parts[number]:
                 summed[start : start + len(part)] += part
             return summed
 

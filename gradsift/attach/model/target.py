@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradsift.attach.compat import engines, internals
+from gradsift.attach.compat import engines
+from gradsift.attach.compat.modules import compiled_original, is_compiled
+from gradsift.attach.compat.optimizers import gradient_scale, takes_step_hooks
 from gradsift.attach.hooks.errors import HookErrorHandler
 from gradsift.errors import GradsiftError
 from gradsift.records import Model, Parameter
@@ -38,9 +40,9 @@ def _optimizers(given: object) -> list[Optimizer]:
     found = []
     for optimizer in given if isinstance(given, list | tuple) and given else [given]:
         # Accelerate's and Lightning's wrappers hold the real one, which is where hooks go.
-        while not internals.takes_step_hooks(optimizer) and hasattr(optimizer, "optimizer"):
+        while not takes_step_hooks(optimizer) and hasattr(optimizer, "optimizer"):
             optimizer = optimizer.optimizer
-        if not isinstance(optimizer, Optimizer) or not internals.takes_step_hooks(optimizer):
+        if not isinstance(optimizer, Optimizer) or not takes_step_hooks(optimizer):
             raise GradsiftError(
                 "optimizer must be a torch.optim.Optimizer or a list of them, "
                 f"not {type(optimizer).__name__}."
@@ -71,7 +73,7 @@ class Target:
         named = [pair for prefix, root in roots.items() for pair in self._walk(prefix, root, ())]
         # After an evaluation, FSDP2 leaves gathered copies in its outermost module.
         self._with_wrappers = [module for root in roots.values() for module in root.modules()]
-        self._stand_ins = engines.stand_ins(self._with_wrappers)
+        self._gathered_copies = engines.gathered_copies(self._with_wrappers)
         for name, module in named:
             self._add(name, module)
         self.name = "+".join(engines.class_name(self._unwrap(root)) for root in roots.values())
@@ -92,10 +94,10 @@ class Target:
     def sharded(self) -> bool:
         return self.parallelism is not None and self.parallelism.engine == "FSDP2"
 
-    def notice_stand_ins(self) -> None:
+    def refresh_gathered_copies(self) -> None:
         """FSDP2 makes the copies that it computes with in a layer's first forward pass."""
         if self.sharded:
-            self._stand_ins = engines.stand_ins(self._with_wrappers)
+            self._gathered_copies = engines.gathered_copies(self._with_wrappers)
 
     def is_wrapper(self, module: nn.Module) -> bool:
         return self.parallelism is not None and any(
@@ -106,7 +108,7 @@ class Target:
         return self._module_numbers.get(id(module))
 
     def parameter_number(self, tensor: Tensor) -> int | None:
-        return self._parameter_numbers.get(id(self._stand_ins.get(id(tensor), tensor)))
+        return self._parameter_numbers.get(id(self._gathered_copies.get(id(tensor), tensor)))
 
     def held_by(self, optimizer: int) -> list[int]:
         """The model's parameters in one optimizer now: groups can be added during training."""
@@ -126,12 +128,11 @@ class Target:
 
     def gradient_scale(self, optimizer: int) -> Tensor | float:
         """What its gradients are still multiplied by: a fused optimizer unscales them itself."""
-        scale = getattr(self.optimizers[optimizer], "grad_scale", None)
-        return scale if isinstance(scale, Tensor) else 1.0
+        return gradient_scale(self.optimizers[optimizer])
 
     def notice_compiled(self, module: nn.Module) -> bool:
         """Whether a module that is being called is a compiled wrapper of one of ours."""
-        found = self.module_number(internals.compiled_original(module)) is not None
+        found = self.module_number(compiled_original(module)) is not None
         self.compiled |= found
         return found
 
@@ -172,14 +173,14 @@ class Target:
         )
 
     def _unwrap(self, module: nn.Module) -> nn.Module:
-        self.compiled |= internals.is_compiled(module)
+        self.compiled |= is_compiled(module)
         if isinstance(module, nn.DataParallel):
             self.replicated = True
             return self._unwrap(module.module)
         if isinstance(module, nn.parallel.DistributedDataParallel):
             self._wrappers.append(module)
             return self._unwrap(module.module)
-        original = internals.compiled_original(module)
+        original = compiled_original(module)
         original = engines.checkpointed(module) if original is None else original
         return module if original is None else self._unwrap(original)
 
@@ -198,7 +199,7 @@ class Target:
             self.modules.append(module)
             self.module_names.append(name)
         for own_name, held in module.named_parameters(recurse=False):
-            tensor = self._stand_ins.get(id(held), held)
+            tensor = self._gathered_copies.get(id(held), held)
             if id(tensor) not in self._parameter_numbers:
                 self._parameter_numbers[id(tensor)] = len(self.parameters)
                 self.parameters.append(tensor)

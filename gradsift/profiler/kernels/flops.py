@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import math
 
-from gradsift.attach.compat.kineto import Event
+from gradsift.attach.compat.kineto import (
+    ATTENTION_PREFIX,
+    LOG_SOFTMAX_BACKWARD,
+    SOFTMAX_BACKWARD,
+    Event,
+)
 
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 # Operators with a few operations for each element, that write as much as their largest argument.
@@ -20,8 +25,8 @@ _ELEMENTWISE = {
     "leaky_relu_backward": 2,
     "sigmoid_backward": 3,
     "tanh_backward": 3,
-    "_softmax_backward_data": 4,
-    "_log_softmax_backward_data": 4,
+    SOFTMAX_BACKWARD: 4,
+    LOG_SOFTMAX_BACKWARD: 4,
     "silu_backward": 8,
     "gelu_backward": 12,
     "native_dropout_backward": 2,
@@ -51,7 +56,7 @@ def work(event: Event) -> tuple[float, float] | None:
         return each * (to_image + to_weight), read + (
             to_image * image + to_weight * weight
         ) * element
-    if name.startswith("_scaled_dot_product") and name.endswith("_backward"):
+    if name.startswith(ATTENTION_PREFIX) and name.endswith("_backward"):
         # Five products: the scores again, and the gradients of scores, queries, keys and values.
         written = sum(map(math.prod, shapes[1:4])) * element
         return 10 * math.prod(shapes[1]) * shapes[2][-2], read + written

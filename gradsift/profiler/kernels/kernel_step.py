@@ -12,16 +12,14 @@ from typing import Any
 
 from torch import Tensor
 
-from gradsift.attach.compat import internals, kineto
-from gradsift.attach.compat.kineto import Event
+from gradsift.attach.compat import autograd, kineto, node_names
+from gradsift.attach.compat.kineto import NODE_PREFIX, Event
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.graph.calls import ModuleCalls
 from gradsift.attach.model.target import Target
 from gradsift.profiler.kernels.flops import work
 from gradsift.profiler.timing import products
 from gradsift.records import Kernel
-
-_NODE_PREFIX = "autograd::engine::evaluate_function: "
 
 
 @dataclass
@@ -42,7 +40,7 @@ def operators(events: Sequence[Event], on_cuda: bool) -> list[_Operator]:
     own_ns: dict[int, int] = defaultdict(int)
     stack: list[tuple[Event, _Operator]] = []
     # What comes before the first node only makes the loss's seed, and bears the trace's start-up.
-    first = min((e.start_ns for e in events if e.name.startswith(_NODE_PREFIX)), default=0)
+    first = min((e.start_ns for e in events if e.name.startswith(NODE_PREFIX)), default=0)
     on_host = (e for e in events if e.on_host and not e.launched_by and e.start_ns >= first)
     for event in sorted(on_host, key=lambda e: (e.thread, e.start_ns, -e.end_ns)):
         while stack and (
@@ -53,7 +51,7 @@ def operators(events: Sequence[Event], on_cuda: bool) -> list[_Operator]:
         if above is not None and above.work is not None:
             operator = above
         else:
-            node = event if event.name.startswith(_NODE_PREFIX) else above.node if above else None
+            node = event if event.name.startswith(NODE_PREFIX) else above.node if above else None
             found.append(operator := _Operator(event, node, work(event)))
             own_ns[id(operator)] += event.end_ns - event.start_ns
             own_ns[id(above)] -= event.end_ns - event.start_ns
@@ -95,7 +93,7 @@ class KernelStep:
         self._stop()
 
     def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
-        if internals.in_backward():
+        if autograd.in_backward():
             return None
         if self.stood_aside or kineto.other_profiler_in_use():
             self.stood_aside = True
@@ -124,7 +122,7 @@ class KernelStep:
             )
         return kernels
 
-    def add_splits(self, splits: products.Splits, *, probe: bool) -> None:
+    def add_splits(self, splits: products.ProductTimes, *, probe: bool) -> None:
         """Time each product's two gradients. With `probe`, convolutions' too."""
         by_node: dict[int, list[_Operator]] = defaultdict(list)
         for operator in self._operators:
@@ -136,8 +134,8 @@ class KernelStep:
         for parts in by_node.values():
             first = parts[0]
             assert first.node is not None
-            node = first.node.name.removeprefix(_NODE_PREFIX)
-            if node != products.CONVOLUTION:
+            node = first.node.name.removeprefix(NODE_PREFIX)
+            if node != node_names.CONVOLUTION:
                 seconds = tuple(sum(ns for _, ns in part.kernels) / 1e9 for part in parts)
             elif not probe:
                 continue

@@ -9,19 +9,20 @@ import torch
 from torch import Tensor
 
 from gradsift.advisor.recommendation.highway import NOT_PROBED
-from gradsift.attach.compat import internals
+from gradsift.attach.compat import autograd
+from gradsift.attach.compat.recurrent import Recurrence
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.graph.tracer import GraphTracer
 from gradsift.attach.hooks.activations import ActivationWatch
 from gradsift.attach.hooks.errors import reraise_if_users
-from gradsift.attach.hooks.recurrent import Recurrence, RecurrenceWatch
+from gradsift.attach.hooks.recurrent import RecurrenceWatch
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 from gradsift.highway.agreement import COMPARED
-from gradsift.highway.depth import Chain
+from gradsift.highway.depth import ResidualChain
 from gradsift.highway.passes import Passes
-from gradsift.highway.replay import Observed, observe
+from gradsift.highway.replay import RecordedCall, observe
 from gradsift.profiler.probes import safety
 from gradsift.profiler.probes.recurrent_timing import race
 from gradsift.profiler.probes.sweeps import Sweeps
@@ -44,11 +45,11 @@ class ProbedStep:
         self._full = full
         self._probe: Probe | None = None
         self._why: str | None = None
-        self._calls: list[Observed] = []
+        self._calls: list[RecordedCall] = []
         self._graph_tracer = GraphTracer(target)
         self._activations = ActivationWatch(target.error_handler)
         self._recurrences = RecurrenceWatch(target, self._on_call, self._on_declined)
-        self._recurrences.arm(model.recurrent)
+        self._recurrences.watch(model.recurrent)
 
     def remove(self) -> None:
         self._graph_tracer.remove()
@@ -57,7 +58,7 @@ class ProbedStep:
         self._calls = []
 
     def on_backward(self, backward: Backward) -> None:
-        if self._probe is not None or internals.in_backward():
+        if self._probe is not None or autograd.in_backward():
             return
         calls, self._calls = self._calls, []
         if (seen := self._graph_tracer.add_pass(backward.roots)) is None:
@@ -84,24 +85,24 @@ class ProbedStep:
     def _on_call(self, layer: str, call: Recurrence) -> tuple[Tensor, ...]:
         random = torch.get_rng_state()
         outputs = call.stock()
-        self._target.error_handler(self._observe)(layer, call, outputs, random)
+        self._target.error_handler.wrap(self._observe)(layer, call, outputs, random)
         return outputs
 
     def _observe(
         self, layer: str, call: Recurrence, outputs: tuple[Tensor, ...], random: Tensor
     ) -> None:
-        if len(self._calls) <= _MOST_CALLS and not internals.in_backward():
+        if len(self._calls) <= _MOST_CALLS and not autograd.in_backward():
             self._calls.append(observe(layer, call, outputs, random))
 
     def _on_declined(self, layer: str, why: str) -> None:
         self._why = f"{label(layer)} is not covered, as {why}"
 
-    def _measure(self, passes: Passes, calls: list[Observed]) -> Probe | None:
+    def _measure(self, passes: Passes, calls: list[RecordedCall]) -> Probe | None:
         if len(calls) > _MOST_CALLS:
             self._why = "its recurrent layers are called many times a step, not on whole sequences"
             calls = []
         calls = [one for one in calls if any(edge.node in passes.places for edge in one.outputs)]
-        chain = Chain(passes, passes.seen.joins)
+        chain = ResidualChain(passes, passes.seen.joins)
         if not calls and not chain.joins:
             return None
         device = self._target.anchor.device
@@ -126,10 +127,10 @@ class ProbedStep:
     def _size(self, parameters: Collection[int]) -> int:
         return sum(self._target.parameters[number].numel() for number in parameters)
 
-    def _bytes(self, passes: Passes, chain: Chain, calls: list[Observed]) -> int:
+    def _bytes(self, passes: Passes, chain: ResidualChain, calls: list[RecordedCall]) -> int:
         """Gradients of two levels, the compared parts, and what the joins and replicas hold."""
         weights = sum(leaf.numel() * leaf.element_size() for leaf in passes.parameters.values())
         compared = weights if self._full else min(weights, 4 * COMPARED)
-        joins = sum(internals.output_bytes(passes.seen.nodes[join.op]) for join in chain.joins)
+        joins = sum(autograd.output_bytes(passes.seen.nodes[join.op]) for join in chain.joins)
         outputs = sum(one.call.length * one.call.first[0].nbytes for one in calls)
         return 2 * weights + _LEVELS_KEPT * compared + 3 * joins + _RECURRENT_COPIES * outputs

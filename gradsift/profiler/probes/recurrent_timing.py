@@ -12,7 +12,7 @@ import torch
 
 from gradsift.attach.device.clock import Clock
 from gradsift.highway import recurrent
-from gradsift.highway.replay import Observed
+from gradsift.highway.replay import RecordedCall
 from gradsift.records import Level, RecurrentTiming
 
 _T = TypeVar("_T")
@@ -28,7 +28,7 @@ def timed(clock: Clock, action: Callable[[], _T]) -> tuple[_T, float]:
     return result, 1e3 * clock.stamp().since(start)
 
 
-def race(calls: Sequence[Observed], k: int, clock: Clock) -> tuple[RecurrentTiming, ...]:
+def race(calls: Sequence[RecordedCall], k: int, clock: Clock) -> tuple[RecurrentTiming, ...]:
     """Highway-BP is timed at 0 and at `k`. A layer's calls add up."""
     k = max(k, 1)
     totals: dict[str, Any] = {}
@@ -41,7 +41,7 @@ def race(calls: Sequence[Observed], k: int, clock: Clock) -> tuple[RecurrentTimi
     return tuple(RecurrentTiming(layer, *ms.tolist()) for layer, ms in totals.items())
 
 
-def _round(one: Observed, k: int, clock: Clock) -> list[float]:
+def _round(one: RecordedCall, k: int, clock: Clock) -> list[float]:
     call, leaves = one.detached()
     # Dropout costs both the same, and would draw from the user's generator.
     call = dataclasses.replace(call, dropout=0.0)

@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 from gradsift.attach.device.clock import Clock, Stamp
-from gradsift.highway.agreement import Agreement, EveryGamma
-from gradsift.highway.depth import Chain
+from gradsift.highway.agreement import Agreement, GammaSums
+from gradsift.highway.depth import ResidualChain
 from gradsift.highway.passes import Passes
-from gradsift.highway.replay import Observed, Replay
+from gradsift.highway.replay import RecordedCall, Replay
 from gradsift.highway.sweep import Sweep
 from gradsift.profiler.probes.recurrent_timing import timed
 from gradsift.records import Level, PassTimes, Probe
@@ -39,12 +39,12 @@ class Sweeps:
         agreement = Agreement(true, self._clock, exact=self._full)
         del true
         # Only now: that pass has told the in-place adds from the products.
-        chain = Chain(passes, passes.seen.joins)
+        chain = ResidualChain(passes, passes.seen.joins)
         if not chain.joins or not agreement.usable:
             return None
         sweep = Sweep(agreement, chain.in_branches, self._layers)
         if (depths := chain.depths()) is not None:
-            parts = EveryGamma(agreement, depths, chain.above_joins())
+            parts = GammaSums(agreement, depths, chain.above_joins())
             for k, gradients in enumerate(chain.levels(0.0)):
                 parts.add(gradients)
                 best = max([sweep.add(Level(k, gamma), parts.sums(gamma)) for gamma in _GAMMAS])
@@ -62,7 +62,7 @@ class Sweeps:
         return dataclasses.replace(probe, passes=self._pass_times(chain, whole_ms))
 
     def through_time(
-        self, passes: Passes, calls: Sequence[Observed], recurrent: Collection[int]
+        self, passes: Passes, calls: Sequence[RecordedCall], recurrent: Collection[int]
     ) -> Probe | None:
         replay = Replay(passes, calls)
         agreement = Agreement(replay.gradients(Level()), self._clock, exact=self._full)
@@ -81,7 +81,7 @@ class Sweeps:
         settled = cosine >= (_SETTLED_IN_FULL if self._full else _SETTLED)
         return k >= min(length, _DEEPEST) or (settled and k >= _LEAST and length > _SHORT)
 
-    def _pass_times(self, chain: Chain, whole_ms: float) -> PassTimes:
+    def _pass_times(self, chain: ResidualChain, whole_ms: float) -> PassTimes:
         _, input_ms = timed(self._clock, chain.carry)
         stamps: list[Stamp] = []
         chain.carry_trunk(lambda: stamps.append(self._clock.stamp()))

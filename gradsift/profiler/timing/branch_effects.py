@@ -49,7 +49,7 @@ class BranchEffects:
                 for side, edges in sides:
                     for op, slot in edges:
                         hook = functools.partial(
-                            self._error_handler(self._arrive), fork, side, slot
+                            self._error_handler.wrap(self._arrive), fork, side, slot
                         )
                         seen.handles.append(seen.nodes[op].register_hook(hook))
 

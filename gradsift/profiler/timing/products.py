@@ -9,22 +9,14 @@ from typing import Any
 
 import torch
 
+from gradsift.attach.compat import node_names
 from gradsift.attach.compat.kineto import Event
+from gradsift.attach.compat.tensors import convolution_backward
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.graph.ops import Op
 
-CONVOLUTION = "ConvolutionBackward0"
-#: For each kind of node, the slots whose gradients cost one product each, in the order computed.
-SLOTS = {
-    "AddmmBackward0": (1, 2),
-    "BaddbmmBackward0": (1, 2),
-    "MmBackward0": (1, 0),
-    "BmmBackward0": (1, 0),
-    CONVOLUTION: (0, 1),
-}
 
-
-class Splits:
+class ProductTimes:
     """Measured times of the two products, by module and kind of node."""
 
     def __init__(self) -> None:
@@ -38,7 +30,7 @@ class Splits:
 
     def shares(self, module: int | None, op: Op) -> tuple[float, ...]:
         """For each of the op's inputs, its share of the time. Empty if that cannot be divided."""
-        slots = SLOTS.get(op.name, ())
+        slots = node_names.PRODUCT_SLOTS.get(op.name, ())
         if not slots or any(op.slots[slot] is None for slot in slots):
             return ()
         # Unmeasured, the two count as equal: they take the same arithmetic.
@@ -65,9 +57,9 @@ def time_convolution(event: Event, clock: Clock, device: torch.device) -> tuple[
             arguments = [*map(blank, range(3)), *event.scalars[3:-1]]
             seconds = []
             for wanted in ([True, False, False], [False, True, False]):
-                torch.ops.aten.convolution_backward(*arguments, wanted)  # The first call is slow.
+                convolution_backward(*arguments, wanted)  # The first call is slow.
                 start = clock.stamp()
-                torch.ops.aten.convolution_backward(*arguments, wanted)
+                convolution_backward(*arguments, wanted)
                 seconds.append(clock.stamp().since(start))
     except RuntimeError:  # Memory is short, so the split stays even.
         return ()

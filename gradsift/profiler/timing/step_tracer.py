@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from gradsift.attach.compat import internals
+from gradsift.attach.compat import autograd
 from gradsift.attach.device.clock import Clock, Timeline
 from gradsift.attach.graph.tracer import GraphTracer
 from gradsift.attach.lifecycle.opening import AnyWriter
@@ -14,9 +14,9 @@ from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 from gradsift.profiler.kernels.kernel_step import KernelStep
 from gradsift.profiler.plan import Tracing
-from gradsift.profiler.timing.products import Splits
+from gradsift.profiler.timing.products import ProductTimes
 from gradsift.profiler.timing.timed_step import TimedPass, TimedStep
-from gradsift.profiler.timing.typical_step import Parts, TypicalStep
+from gradsift.profiler.timing.typical_step import StepTimes, TypicalStep
 from gradsift.records import Model
 
 
@@ -29,11 +29,11 @@ class StepTracer:
         self._writer = writer
         self._probes = probes
         self._typical = TypicalStep(target.module_names)
-        self._splits = Splits()
+        self._splits = ProductTimes()
         self._current: GraphTracer | TimedStep | KernelStep | None = None
         #: Whether the model's calls and its graph can be seen.
         self.possible = True
-        if lacking := internals.missing():
+        if lacking := autograd.missing():
             self._give_up(f"this version of torch lacks {', '.join(lacking)}")
         if target.anchor.device.type not in ("cpu", "cuda"):
             writer.note("On this device, times are those of launching the work, not of doing it.")
@@ -96,7 +96,7 @@ class StepTracer:
         passes = timed.store(pending, self._splits)
         # Where the device lags, our time on the host may have cost it nothing.
         own = 0.0 if self._clock.lags else pending.overhead_s
-        parts = Parts(
+        parts = StepTimes(
             step_ms=1e3 * (pending.wall_s() - own),
             optimizer_ms=1e3 * pending.optimizer_s(),
             reading_ms=1e3 * pending.reading_s,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from gradsift.attach.compat import node_names
 from gradsift.attach.device.clock import Clock, Stamp, Timeline
 from gradsift.attach.device.tensors import Sampler
 from gradsift.attach.graph.calls import FORWARD, RECOMPUTE
@@ -18,7 +19,7 @@ from gradsift.attach.graph.tracer import GraphTracer, Pass
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 from gradsift.profiler.timing.branch_effects import BranchEffects
-from gradsift.profiler.timing.products import Splits
+from gradsift.profiler.timing.products import ProductTimes
 
 # Inside `backward()`, but in no node.
 _ENGINE = "engine"
@@ -57,7 +58,7 @@ class TimedStep:
         if (seen := self.graph_tracer.add_pass(roots)) is None:
             self.timeline.switch(outer)
             return None
-        begin = self._target.error_handler(self._begin)
+        begin = self._target.error_handler.wrap(self._begin)
         for index, node in enumerate(seen.nodes):
             seen.handles.append(node.register_prehook(functools.partial(begin, (number, index))))
         self.effects.watch(seen)
@@ -79,7 +80,7 @@ class TimedStep:
         """From the last backward pass to the update."""
         return self._between[1].since(self._between[0]) if len(self._between) == 2 else 0.0
 
-    def store(self, pending: PendingStep, splits: Splits) -> list[TimedPass]:
+    def store(self, pending: PendingStep, splits: ProductTimes) -> list[TimedPass]:
         """Put each module's own times into the step, once the device has caught up."""
         totals = self.timeline.totals()
         pending.overhead_s += totals.get(Timeline.OWN, 0.0)
@@ -161,7 +162,7 @@ def _weight_parts(ops: Sequence[Op], shares: Sequence[tuple[float, ...]]) -> lis
     for index, op in reversed(list(enumerate(ops))):
         weights = [is_weight[below] for below in op.inputs]
         only_weights = bool(weights) and all(weights)
-        reads_data = op.heavy or None in op.slots or op.name.startswith("Embedding")
+        reads_data = op.heavy or None in op.slots or node_names.is_embedding(op.name)
         is_weight[index] = op.parameter is not None or (only_weights and not reads_data)
         if is_weight[index] or only_weights:
             parts[index] = 1.0

@@ -21,7 +21,7 @@ _WINDOW = 15
 _FORWARD_RELIEF = 0.04
 
 
-class Parts(NamedTuple):
+class StepTimes(NamedTuple):
     """One step's values for these fields of `Graph`."""
 
     step_ms: float
@@ -36,7 +36,7 @@ class _Sample:
     #: Tells apart the steps of a model whose graph changes.
     shape: int
     ms: Floats
-    parts: Parts
+    parts: StepTimes
     effects: dict[int, float]
 
 
@@ -46,7 +46,7 @@ class TypicalStep:
         self._samples: deque[_Sample] = deque(maxlen=_WINDOW)
         self._shapes: dict[int, list[TimedPass]] = {}
 
-    def add(self, passes: list[TimedPass], effects: dict[int, float], parts: Parts) -> None:
+    def add(self, passes: list[TimedPass], effects: dict[int, float], parts: StepTimes) -> None:
         shape = hash(tuple((op.name, op.slots) for one in passes for op in one.seen.ops))
         ms = 1e3 * np.concatenate([one.seconds for one in passes])
         self._samples.append(_Sample(shape, ms, parts, effects))
@@ -57,7 +57,7 @@ class TypicalStep:
         """The commonest graph among the latest timed steps."""
         [(shape, _)] = Counter(sample.shape for sample in reversed(self._samples)).most_common(1)
         samples = [sample for sample in self._samples if sample.shape == shape]
-        parts = Parts(*np.median([sample.parts for sample in samples], axis=0).tolist())
+        parts = StepTimes(*np.median([sample.parts for sample in samples], axis=0).tolist())
         # As shares of their own step, so that a machine whose speed drifts does not skew them.
         shares = np.array([sample.ms / sample.parts.step_ms for sample in samples])
         ms = np.median(shares, axis=0)

@@ -1,0 +1,39 @@
+"""Private APIs of tensors, and the ATen operators that have no public function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+#: Each writes a gradient times the function's slope to `grad_input`, given the function's output.
+sigmoid_backward = torch.ops.aten.sigmoid_backward.grad_input
+tanh_backward = torch.ops.aten.tanh_backward.grad_input
+#: Its last argument says which of the input's, the weight's and the bias's gradients to compute.
+convolution_backward = torch.ops.aten.convolution_backward
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    return (leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor))
+
+
+def detached(value: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, Tensor.detach, value)
+
+
+def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
+    """Many L2 norms in one call. The tensors share a device."""
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is an ordinary real tensor, outside every `torch.func` transform."""
+    ordinary = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_complex()
+    return ordinary and not torch._C._are_functorch_transforms_active()

@@ -1,0 +1,140 @@
+"""Follows the training loop through its backward passes and optimizer updates."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gradsift.attach.compat import autograd
+from gradsift.attach.compat.patches import BACKWARD
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.distributed.comm_timer import CommTimer
+from gradsift.attach.distributed.join import RankJoin
+from gradsift.attach.graph.ops import Backward
+from gradsift.attach.hooks.data_wait import DataWaitTimer
+from gradsift.attach.hooks.runner import HookRunner
+from gradsift.attach.hooks.updates import UpdateHooks
+from gradsift.attach.lifecycle.closer import RunCloser
+from gradsift.attach.lifecycle.pending_step import PendingStep
+from gradsift.attach.lifecycle.record_queue import RecordQueue
+from gradsift.attach.lifecycle.step_counter import StepCounter
+from gradsift.attach.model.target import Target
+
+
+class LoopCallbacks(NamedTuple):
+    """What a run does at each event of the loop. `Run` documents them."""
+
+    on_backward: Callable[[Backward], Callable[[], None] | None]
+    before_update: Callable[[int, PendingStep], None]
+    after_update: Callable[[int, PendingStep], None]
+
+
+class LoopHooks:
+    """Hooks `backward()` and the optimizers, and tells the parts of a run about each call."""
+
+    def __init__(
+        self,
+        target: Target,
+        clock: Clock,
+        callbacks: LoopCallbacks,
+        *,
+        steps: StepCounter,
+        queue: RecordQueue,
+        ranks: RankJoin,
+        runner: HookRunner,
+        closer: RunCloser,
+    ) -> None:
+        self.comm_timer = CommTimer(target, clock, lambda *wait: steps.current.waits.append(wait))
+        self._data_timer = DataWaitTimer(target, clock)
+        self._error_handler = target.error_handler
+        self._callbacks = callbacks
+        self._steps = steps
+        self._queue = queue
+        self._ranks = ranks
+        self._runner = runner
+        self._closer = closer
+        self._update_hooks = [
+            UpdateHooks(
+                optimizer,
+                target.error_handler,
+                before=functools.partial(runner.call, self._begin_update, number),
+                around_closure=functools.partial(runner.call, steps.toggle_timer, number),
+                after=functools.partial(runner.call, self._end_update, number),
+            )
+            for number, optimizer in enumerate(target.optimizers)
+        ]
+        self._backward_listener = target.error_handler.wrap(self._begin_backward)
+        BACKWARD.listen(self._backward_listener)
+
+    def pause(self) -> None:
+        """Between two steps: ignore backward passes while another run trains in this process."""
+        BACKWARD.stop(self._backward_listener)
+        self._data_timer.remove()
+
+    def resume(self) -> None:
+        """The current step is timed from now."""
+        BACKWARD.listen(self._backward_listener)
+        current = self._steps.current
+        self._steps.restart_at(current.step)
+        current.data_waits.clear()
+        self._data_timer.start(current.data_waits)
+
+    def remove(self) -> None:
+        self.remove_from_optimizers()
+        self.pause()
+        self.comm_timer.remove()
+        self._error_handler.remove_all()
+
+    def remove_from_optimizers(self) -> None:
+        """Calling it again takes off a hook that could not go while it was itself running."""
+        for hooks in self._update_hooks:
+            hooks.remove()
+
+    def _begin_backward(self, *args: Any, **kwargs: Any) -> Callable[[], None] | None:
+        self._steps.count_backward()
+        self._data_timer.remove()
+        backward = Backward.of(*args, **kwargs)
+        call = self._runner.call
+        run_done = call(self._callbacks.on_backward, backward)
+        nested = autograd.in_backward()
+        timer_done = None if nested else call(self.comm_timer.on_backward, backward.roots)
+        return self._error_handler.wrap(
+            functools.partial(call, self._end_backward, timer_done, run_done)
+        )
+
+    def _end_backward(self, *actions: Callable[[], None] | None) -> None:
+        for action in filter(None, actions):
+            action()
+        # Another micro-batch may follow. The first step's waits are not timed: they are set-up.
+        waits = self._steps.current.data_waits
+        if waits and not self._steps.updating and not autograd.in_backward():
+            self._data_timer.start(waits)
+
+    def _begin_update(self, optimizer: int) -> bool:
+        """Whether the update counts."""
+        self._data_timer.remove()
+        self._ranks.join()
+        if self._closer.ended or self._steps.overflowed(optimizer):
+            return False
+        if optimizer == 0:
+            self._finish_previous_step()
+            if self._closer.ended:
+                return False
+            self._steps.read_first_optimizer()
+        self._callbacks.before_update(optimizer, self._steps.step_of(optimizer))
+        self._steps.start_timer(optimizer)
+        return True
+
+    def _end_update(self, optimizer: int) -> None:
+        stopped = self._steps.stop_timer(optimizer)
+        self._callbacks.after_update(optimizer, self._steps.step_of(optimizer))
+        self._steps.count_update(optimizer, stopped)
+        if self._steps.previous_is_complete:
+            self._finish_previous_step()
+        if not self._closer.ended:
+            self._data_timer.start(self._steps.current.data_waits)
+
+    def _finish_previous_step(self) -> None:
+        if not self._queue.add_previous_step():
+            self._closer.end("finished")

@@ -1,0 +1,53 @@
+"""Runs a run's own work from inside the user's loop."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.hooks.errors import HookErrorHandler, reraise_if_users
+from gradsift.attach.lifecycle.closer import RunCloser
+from gradsift.attach.lifecycle.step_counter import StepCounter
+
+_T = TypeVar("_T")
+
+
+class HookRunner:
+    """Runs a hook's work at a point where the run could safely end, and counts it as overhead.
+
+    An error of that work, or an earlier one of any other hook, goes to `on_error`. It does nothing
+    once the run has ended, in a forked worker, or while a CUDA graph is being captured.
+    """
+
+    def __init__(
+        self,
+        error_handler: HookErrorHandler,
+        clock: Clock,
+        steps: StepCounter,
+        closer: RunCloser,
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        self._error_handler = error_handler
+        self._clock = clock
+        self._steps = steps
+        self._closer = closer
+        self._on_error = on_error
+
+    def call(self, action: Callable[..., _T], *args: Any) -> _T | None:
+        if self._closer.ended or os.getpid() != self._closer.pid or self._clock.capturing:
+            return None
+        started = time.perf_counter()
+        try:
+            if self._error_handler.error is not None:
+                raise self._error_handler.error
+            return action(*args)
+        except Exception as error:
+            reraise_if_users(error)
+            self._on_error(error)
+            return None
+        finally:
+            step = self._steps.current
+            step.overhead_s += time.perf_counter() - max(started, step.started.host)

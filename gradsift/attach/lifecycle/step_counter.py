@@ -1,0 +1,100 @@
+"""Counts a run's steps, and times the optimizer updates in them."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from gradsift.attach.compat.optimizers import overflow_flag
+from gradsift.attach.device.clock import Clock, Stamp
+from gradsift.attach.lifecycle.pending_step import PendingStep
+from gradsift.attach.model.target import Target
+
+
+class StepCounter:
+    """Knows which step the loop is in, and which step an optimizer's update belongs to.
+
+    A step ends with the first optimizer's update. Another optimizer may update just before that,
+    or just after it. An update that a gradient scaler cancels is no step: `wait_for_overflow` says
+    whether that must be known at once, even if it means waiting for the device.
+    """
+
+    def __init__(
+        self, target: Target, clock: Clock, start_step: int, *, wait_for_overflow: bool
+    ) -> None:
+        self.current = PendingStep(start_step, clock.stamp())
+        #: The step that has just ended, while another optimizer may still add to it.
+        self.previous: PendingStep | None = None
+        #: The step of the latest backward pass, which logged values belong to.
+        self.latest = self.current
+        self.backward_passes = 0
+        self._optimizers = target.optimizers
+        self._clock = clock
+        self._wait_for_overflow = wait_for_overflow
+        # For each optimizer that is updating: when it started, paused for its closure, and so on.
+        self._stamps: dict[int, list[Stamp]] = {}
+
+    @property
+    def updating(self) -> bool:
+        return bool(self._stamps)
+
+    @property
+    def previous_is_complete(self) -> bool:
+        return self.previous is not None and len(self.previous.updated) == len(self._optimizers)
+
+    def take_previous(self) -> PendingStep | None:
+        previous, self.previous = self.previous, None
+        return previous
+
+    def restart_at(self, step: int) -> None:
+        """Give the current step another number, and time it from now."""
+        self.current.step, self.current.started = step, self._clock.stamp()
+
+    def count_backward(self) -> None:
+        self.latest = self.current
+        self.backward_passes += 1
+
+    def step_of(self, optimizer: int) -> PendingStep:
+        previous = self.previous
+        if previous is not None and optimizer not in previous.updated:
+            return previous
+        return self.current
+
+    def overflowed(self, optimizer: int) -> bool:
+        """Under a gradient scaler, a fused optimizer is called even when it will change nothing."""
+        flag = overflow_flag(self._optimizers[optimizer])
+        return flag is not None and not self._reads_overflow_later(optimizer) and bool(flag)
+
+    def read_first_optimizer(self) -> None:
+        """Add its learning rate to the current step, and an overflow flag that is still unread."""
+        first = self._optimizers[0]
+        if self._reads_overflow_later(0) and isinstance(flag := overflow_flag(first), Tensor):
+            self.current.overflow = self._clock.fetch(flag)
+        if (rate := first.param_groups[0].get("lr")) is not None:
+            kept = self._clock.keep(rate)
+            self.current.jobs.append(lambda done: done.columns.update(lr=float(kept)))
+
+    def start_timer(self, optimizer: int) -> None:
+        self._stamps[optimizer] = [self._clock.stamp()]
+
+    def toggle_timer(self, optimizer: int) -> None:
+        """Pause or resume it, around a call of the optimizer's closure."""
+        self._stamps[optimizer].append(self._clock.stamp())
+
+    def stop_timer(self, optimizer: int) -> Stamp:
+        """Add the update's time to its step. Returns the moment at which the update ended."""
+        stamps = [*self._stamps.pop(optimizer), self._clock.stamp()]
+        self.step_of(optimizer).updates += zip(stamps[::2], stamps[1::2], strict=False)
+        return stamps[-1]
+
+    def count_update(self, optimizer: int, stopped: Stamp) -> None:
+        """The time since `stopped` was gradsift's own."""
+        pending = self.step_of(optimizer)
+        pending.updated.add(optimizer)
+        if optimizer == 0:
+            pending.ended = self._clock.stamp()
+            pending.overhead_s += pending.ended.host - stopped.host
+            self.latest = pending  # Also for gradients that came from `autograd.grad`.
+            self.previous, self.current = pending, PendingStep(pending.step + 1, pending.ended)
+
+    def _reads_overflow_later(self, optimizer: int) -> bool:
+        return optimizer == 0 and not self._wait_for_overflow and self._clock.lags
