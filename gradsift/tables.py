@@ -7,6 +7,7 @@ import dataclasses
 import io
 import json
 import math
+import typing
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gradsift import statistics
 from gradsift.errors import GradsiftError
 from gradsift.policy import Policy
 from gradsift.policy.schema import to_data
@@ -22,11 +24,13 @@ from gradsift.records import (
     MAGNITUDE_BINS,
     MAGNITUDE_EDGES,
     SCOPES,
-    STATISTICS,
     TIMINGS,
     Flags,
     Integers,
+    Kernel,
+    Metric,
     RunData,
+    Step,
 )
 
 if TYPE_CHECKING:
@@ -38,6 +42,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 @dataclass(frozen=True)
 class _Column:
+    """One column of a table, with the cells that are empty flagged apart from NaN."""
+
     values: NDArray[Any]
     #: None if every value is present.
     measured: Flags | None = None
@@ -55,23 +61,32 @@ class _Column:
 _Table = dict[str, _Column]
 
 
-def _from_records(records: Sequence[Any], **types: type) -> _Table:
-    table = {}
-    for name, kind in types.items():
+def _from_records(records: Sequence[Any], kind: type, first: Sequence[str] = ()) -> _Table:
+    """A column for each field of the records' class, with those in `first` at the front."""
+    hints, table = typing.get_type_hints(kind), {}
+    for name in dict.fromkeys([*first, *hints]):
         values = [getattr(record, name) for record in records]
         measured = np.array([value is not None for value in values], dtype=bool)
-        table[name] = _Column(np.array(values, dtype=object if kind is str else kind), measured)
+        table[name] = _Column(np.array(values, dtype=_dtype(hints[name])), measured)
     return table
+
+
+def _dtype(hint: Any) -> type:
+    """An optional number is a float, so that NaN can stand for None."""
+    alternatives = typing.get_args(hint)
+    if str in (hint, *alternatives):
+        return object
+    return float if alternatives else hint
 
 
 def _from_series(data: RunData, names: Sequence[str], **labels: Sequence[str]) -> _Table:
     """A row wherever the first series was measured."""
-    lead = data.series[names[0]]
-    rows, columns = np.nonzero(lead.measured)
-    table = {"step": _Column(lead.steps[rows])}
+    first = data.series[names[0]]
+    rows, columns = np.nonzero(first.measured)
+    table = {"step": _Column(first.steps[rows])}
     table |= {name: _Column(np.array(texts, object)[columns]) for name, texts in labels.items()}
     for name in names:
-        series = data.series[name].at(lead.steps)
+        series = data.series[name].at(first.steps)
         table[name] = _Column(series.values[rows, columns], series.measured[rows, columns])
     return table
 
@@ -80,7 +95,7 @@ def _gradients(data: RunData) -> _Table:
     parameters = data.model.parameters
     return _from_series(
         data,
-        STATISTICS,
+        [statistic.name for statistic in statistics.stored()],
         parameter=[p.name for p in parameters],
         layer=[p.layer for p in parameters],
     )
@@ -109,11 +124,13 @@ def _skips(data: RunData) -> _Table:
     }
 
 
-class _Agreement(NamedTuple):
+class _HighwayRow(NamedTuple):
+    """One row of the `highway` table."""
+
     step: int
     scope: str
     layer: str | None
-    k: int | None
+    k: int
     gamma: float
     cosine: float
     relative_error: float
@@ -124,56 +141,28 @@ def _highway(data: RunData) -> _Table:
     for probe in data.probes:
         columns = [*((scope, None) for scope in SCOPES), *(("layer", n) for n in probe.layers)]
         rows += [
-            _Agreement(probe.step, *column, *level, cosines[at], errors[at])
+            _HighwayRow(probe.step, *column, level.k or 0, level.gamma, cosines[at], errors[at])
             for at, column in enumerate(columns)
             for level, cosines, errors in zip(
                 probe.levels, probe.cosine, probe.relative_error, strict=True
             )
         ]
-    return _from_records(
-        rows, step=int, scope=str, layer=str, k=int, gamma=float, cosine=float, relative_error=float
-    )
+    return _from_records(rows, _HighwayRow)
 
 
 _TABLES: dict[str, Callable[[RunData], _Table]] = {
     "gradients": _gradients,
+    # The order of the columns is public, and differs from that of the record's fields.
     "steps": lambda data: _from_records(
-        data.steps,
-        step=int,
-        wall_ms=float,
-        data_ms=float,
-        optimizer_ms=float,
-        lr=float,
-        overhead_ms=float,
-        traced=bool,
-        eval_ms=float,
-        backward_ms=float,
-        unplaced_ms=float,
-        clipped=float,
-        norm_before_clip=float,
-        page_faults=float,
-        system_share=float,
-        held_by=str,
-        communication_ms=float,
-        slowest_rank=float,
-        lag_ms=float,
+        data.steps, Step, first=("step", "wall_ms", "data_ms", "optimizer_ms", "lr")
     ),
     "timings": lambda data: _from_series(data, TIMINGS, layer=data.model.modules),
-    "kernels": lambda data: _from_records(
-        data.kernels,
-        step=int,
-        layer=str,
-        kernel=str,
-        calls=int,
-        total_ms=float,
-        flops=float,
-        bytes=float,
-    ),
+    "kernels": lambda data: _from_records(data.kernels, Kernel),
     "histograms": _histograms,
     "heads": lambda data: _from_series(data, HEADS, layer=data.model.modules),
     "highway": _highway,
     "skips": _skips,
-    "metrics": lambda data: _from_records(data.metrics, step=int, name=str, value=float),
+    "metrics": lambda data: _from_records(data.metrics, Metric),
 }
 TABLE_NAMES = tuple(_TABLES)
 
@@ -207,7 +196,7 @@ def as_csv(data: RunData, name: str) -> str:
 
 
 def as_json(data: RunData, name: str) -> str:
-    return json.dumps(_records(_table(data, name)), allow_nan=False) + "\n"
+    return json.dumps(_json_rows(_table(data, name)), allow_nan=False) + "\n"
 
 
 def page(
@@ -221,11 +210,11 @@ def page(
             raise GradsiftError(f"The table {name!r} has no layers. Leave that filter out.")
         matching &= table["layer"].values == layer
     rows = np.flatnonzero(matching)[window]
-    return int(matching.sum()), _records({key: one.at(rows) for key, one in table.items()})
+    return int(matching.sum()), _json_rows({key: one.at(rows) for key, one in table.items()})
 
 
-def _records(table: _Table) -> list[dict[str, Any]]:
-    return [dict(zip(table, map(_spelled, row), strict=True)) for row in _rows(table)]
+def _json_rows(table: _Table) -> list[dict[str, Any]]:
+    return [dict(zip(table, map(_json_number, row), strict=True)) for row in _rows(table)]
 
 
 def jsonable(value: Any) -> Any:
@@ -238,9 +227,9 @@ def jsonable(value: Any) -> Any:
         return {key: jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [jsonable(item) for item in value]
-    return _spelled(value)
+    return _json_number(value)
 
 
-def _spelled(value: Any) -> Any:
+def _json_number(value: Any) -> Any:
     """JSON has no NaN or infinity, and null means not measured, so these go as text."""
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -11,12 +11,13 @@ import gradsift
 from gradsift.advisor.analysis.groups import groups
 from gradsift.advisor.cost.preview import preview
 from gradsift.dashboard.figures import costs, lines, maps
-from gradsift.dashboard.figures.statistics import STATISTICS
 from gradsift.dashboard.pages import RUN_PAGES
 from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.server import patches, router
 from gradsift.dashboard.ui.links import Links
 from gradsift.records import Series
+from gradsift.statistics import STATISTICS
+from gradsift.statistics.norms import GradientNorm
 from gradsift.store import locate
 from tests import zoo
 
@@ -37,7 +38,7 @@ def test_thinning_a_large_map_hides_no_spike_and_no_nan_and_tells_zero_from_unme
     values[1234, 3], values[7777, 999], values[:, 500:505] = 500, np.nan, 0
     values[:, 600:605], measured[:, 600:605] = np.nan, False
     series, names = Series(np.arange(10_000), values, measured), list(map(str, range(1000)))
-    shades, broken = maps.statistic_map(series, names, STATISTICS["grad_norm"], {}, "")["data"]
+    shades, broken = maps.statistic_map(series, names, GradientNorm.labels, {}, "")["data"]
     shown = np.array(shades["customdata"], float)
     assert shown.size <= 32_000
     assert shown[0, np.searchsorted(shades["x"], 1234) - 1] == 500
@@ -66,14 +67,13 @@ def test_every_figure_is_one_that_plotly_accepts(library, run):
 
 def test_every_statistic_draws_in_execution_order_and_marks_its_threshold(library):
     model = library.read(1).model
-    for name, statistic in STATISTICS.items():
-        shades, _, *bars = charts(library, f"/runs/1/redundancy?statistic={name}")["heat-map"][
-            "data"
-        ]
+    for statistic in STATISTICS:
+        address = f"/runs/1/redundancy?statistic={statistic.name}"
+        shades, _, *bars = charts(library, address)["heat-map"]["data"]
         assert tuple(shades["y"]) == model.layers
         assert None not in [row[-1] for row in shades["z"]]
         marked = any("◂" in text for text in shades["colorbar"]["ticktext"])
-        assert len(bars) == marked == (statistic.limit is not None)
+        assert len(bars) == marked == (statistic.labels.threshold is not None)
 
 
 def test_a_group_has_the_norm_of_its_members(library):

@@ -8,19 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradsift import statistics
 from gradsift.records import TIMINGS, Flags, Floats, RunData, Series
-
-# Statistics that are means over a layer's elements.
-_BY_ELEMENTS = ("density", "repeated", "stuck", "fisher")
-# Statistics that are means over a layer's parameters, weighted by the square of another.
-_WEIGHTED_BY = {"snr": "grad_norm", "cosine": "grad_norm", "update_ratio": "weight_norm"}
-# Statistics that combine as lengths do.
-_SQUARED = ("grad_norm", "grad_norm_ema", "weight_norm", "update_ratio")
 
 
 @dataclass(frozen=True)
 class LayerSummary:
-    """Typical values over the later half of a profile. None where nothing was measured."""
+    """One layer's row in a report: its typical values over the later half of a profile.
+
+    A value is None where nothing was measured.
+    """
 
     layer: str
     elements: int
@@ -33,54 +30,22 @@ class LayerSummary:
     snr: float | None
     #: Its share of all layers' first-order loss decrease.
     progress: float | None
-    #: The part of its share of backward time that its share of progress does not match, 0 to 1.
+    #: The part of its share of backward time that its `progress` does not match, 0 to 1.
     redundancy: float | None
 
 
 def by_layer(data: RunData, statistic: str, groups: list[list[int]] | None = None) -> Series:
-    """A statistic with a column for each group of parameters, by default each layer's.
-
-    Besides the stored ones there is "relative_norm": the gradient norm over its average.
-    """
-    if statistic == "relative_norm":
-        norms, averages = (by_layer(data, name, groups) for name in ("grad_norm", "grad_norm_ema"))
-        measured = norms.measured & (averages.values > 0)
-        with np.errstate(all="ignore"):
-            return Series(
-                norms.steps, np.where(measured, norms.values / averages.values, np.nan), measured
-            )
-    series = data.series[statistic]
+    """A statistic with a column for each group of parameters, by default each layer's."""
     if groups is None:
         groups = list(data.model.columns_by_layer().values())
-    order = [column for group in groups for column in group]
-    starts = np.cumsum([0, *map(len, groups[:-1])])
-    if not len(series.steps) or not groups:
-        return Series.empty(len(groups))
-
-    def total(values: Floats) -> Floats:
-        return np.add.reduceat(
-            np.where(series.measured, values, 0.0).take(order, axis=1), starts, axis=1
-        )
-
-    with np.errstate(all="ignore"):
-        values = series.values**2 if statistic in _SQUARED else series.values
-        weights = None
-        if statistic in _WEIGHTED_BY:
-            weights = data.series[_WEIGHTED_BY[statistic]].at(series.steps).values ** 2
-        elif statistic in _BY_ELEMENTS:
-            weights = np.array([parameter.size for parameter in data.model.parameters], float)
-        combined = total(values) if weights is None else total(values * weights) / total(weights)
-        if statistic in _SQUARED:
-            combined = np.sqrt(combined)
-    measured = np.logical_or.reduceat(series.measured.take(order, axis=1), starts, axis=1)
-    return Series(series.steps, np.where(measured, combined, np.nan), measured)
+    return statistics.named(statistic).by_group(data, groups)
 
 
 def representative_steps(data: RunData, series: Series, later: float = 0.5) -> Flags:
-    """The rows that say most about the rest of the run.
+    """The rows of a series that say most about the rest of the run.
 
-    They are the `later` part of those at a working learning rate: in a warm-up, or at the end of
-    a decay, every layer looks idle.
+    They are the `later` part of those with at least half the peak learning rate: in a warm-up, or
+    at the end of a decay, every layer looks idle.
     """
     rates = {step.step: step.lr or 0.0 for step in data.steps}
     peak = max(rates.values(), default=0.0)
@@ -134,12 +99,12 @@ def summarize(data: RunData) -> list[LayerSummary]:
     columns = data.model.columns_by_layer()
     times = module_times(data)
     all_backward = sum(times[layer].backward for layer in columns if layer in times)
-    earned = [
+    decreases = [
         max(0.0, float(column[np.isfinite(column)].sum())) if np.isfinite(column).any() else None
         for column in later("loss_decrease").T
     ]
-    all_earned = math.fsum(value for value in earned if value is not None)
-    statistics = {
+    total_decrease = math.fsum(value for value in decreases if value is not None)
+    usual = {
         name: medians(later(name))
         for name in ("grad_norm", "cosine", "update_ratio", "density", "snr")
     }
@@ -147,8 +112,8 @@ def summarize(data: RunData) -> list[LayerSummary]:
     summaries = []
     for index, (layer, parameters) in enumerate(columns.items()):
         forward, backward = times[layer][:2] if layer in times else (None, None)
-        own = earned[index]
-        progress = own / all_earned if own is not None and all_earned else None
+        own = decreases[index]
+        progress = own / total_decrease if own is not None and total_decrease else None
         redundancy = None
         if progress is not None and backward:
             redundancy = max(0.0, 1 - progress / (backward / all_backward))
@@ -160,7 +125,7 @@ def summarize(data: RunData) -> list[LayerSummary]:
                 backward_ms=backward,
                 progress=progress,
                 redundancy=redundancy,
-                **{name: values[index] for name, values in statistics.items()},
+                **{name: values[index] for name, values in usual.items()},
             )
         )
     return summaries

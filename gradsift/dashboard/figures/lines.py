@@ -10,8 +10,8 @@ import numpy as np
 
 from gradsift.dashboard.figures import base, thinning
 from gradsift.dashboard.figures.base import Figure, numbers
-from gradsift.dashboard.figures.statistics import Statistic
 from gradsift.records import Floats, Integers
+from gradsift.statistics.labels import Labels
 
 _MOST_POINTS, _MOST_IN_PANEL = 1024, 256
 _ACROSS, _PANEL_PX = 3, 190
@@ -91,7 +91,7 @@ def curves(
     )
 
 
-def panels(shown: Mapping[Statistic, Sequence[Line]], view: str) -> Figure:
+def panels(shown: Mapping[Labels, Sequence[Line]], view: str) -> Figure:
     """A small chart for each statistic. They zoom together."""
     if not shown:
         return base.empty("Nothing has been measured for this module.")
@@ -99,7 +99,7 @@ def panels(shown: Mapping[Statistic, Sequence[Line]], view: str) -> Figure:
     traces: list[dict[str, Any]] = []
     layout: dict[str, Any] = {"shapes": [], "annotations": []}
     named: set[str] = set()
-    for number, (statistic, lines) in enumerate(shown.items()):
+    for number, (labels, lines) in enumerate(shown.items()):
         panel, (row, column) = str(number + 1) if number else "", divmod(number, _ACROSS)
         left, top = column / (_ACROSS - 0.2), 1 - (row + 0.16) / down
         lowest = number + _ACROSS >= len(shown)
@@ -109,15 +109,15 @@ def panels(shown: Mapping[Statistic, Sequence[Line]], view: str) -> Figure:
         )
         bottom = max(0.0, top - (0.84 if row == down - 1 else 0.68) / down)
         up: dict[str, Any] = {"domain": [bottom, top], "anchor": f"x{panel}"}
-        if statistic.span:
-            up["range"] = [statistic.span[0] - 0.04, statistic.span[1] + 0.04]
+        if labels.span:
+            up["range"] = [labels.span[0] - 0.04, labels.span[1] + 0.04]
         else:
             up |= _scale(lines)
         layout[f"yaxis{panel}"] = base.axis(**up)
         layout["annotations"].append(
             {
-                "text": f"<b>{statistic.title}</b>"
-                + f", {statistic.unit}" * (statistic.unit not in statistic.title.lower()),
+                "text": f"<b>{labels.title}</b>"
+                + f", {labels.unit}" * (labels.unit not in labels.title.lower()),
                 "xref": "paper",
                 "yref": "paper",
                 "x": left,
@@ -128,10 +128,11 @@ def panels(shown: Mapping[Statistic, Sequence[Line]], view: str) -> Figure:
                 "showarrow": False,
             }
         )
-        if statistic.limit is not None:
-            limit = statistic.limit
+        if (threshold := labels.threshold) is not None:
             layout["shapes"].append(
-                base.rule(f"y{panel}", limit.value, limit.meaning, under=not limit.below)
+                base.rule(
+                    f"y{panel}", threshold.value, threshold.meaning, under=threshold.side == "over"
+                )
             )
         for line in lines:
             trace, bands = _drawn(line, _MOST_IN_PANEL, panel)

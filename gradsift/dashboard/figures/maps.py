@@ -11,8 +11,8 @@ import numpy as np
 from gradsift.advisor.cost.preview import SkipMap
 from gradsift.dashboard.figures import base, thinning
 from gradsift.dashboard.figures.base import Figure, numbers
-from gradsift.dashboard.figures.statistics import Statistic
 from gradsift.records import MAGNITUDE_BINS, MAGNITUDE_EDGES, Floats, Integers, Series, label
+from gradsift.statistics.labels import Labels
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_CELLS = 200, 256, 32_000
 _DIVERGING = [
@@ -77,22 +77,27 @@ def _edges(steps: Integers, starts: Integers) -> list[float]:
 
 
 def statistic_map(
-    series: Series, names: Sequence[str], statistic: Statistic, links: Mapping[str, str], view: str
+    series: Series, names: Sequence[str], labels: Labels, links: Mapping[str, str], view: str
 ) -> Figure:
     if not names:
         return base.empty("No layer's name matches the filter.")
     if not series.measured.any():
-        return base.empty(f"{statistic.title} has not been measured here.")
+        return base.empty(f"{labels.title} has not been measured here.")
     rows, shown = merged(names)
     starts = thinning.bins(series.steps, min(_MOST_COLUMNS, _MOST_CELLS // len(shown)))
     nonfinite = series.nonfinite()
     finite = np.where(nonfinite, np.nan, series.values)
     values = thinning.extremes(thinning.extremes(finite, starts), rows, axis=1).T
     broken = np.logical_or.reduceat(np.logical_or.reduceat(nonfinite, starts), rows, axis=1).T
-    labels = [base.text(name) for name in shown]
-    grid = {"type": "heatmap", "x": _edges(series.steps, starts), "y": labels, "hoverongaps": False}
+    row_names = [base.text(name) for name in shown]
+    grid = {
+        "type": "heatmap",
+        "x": _edges(series.steps, starts),
+        "y": row_names,
+        "hoverongaps": False,
+    }
     traces = [
-        grid | _shades(np.where(broken, np.nan, values), statistic),
+        grid | _shades(np.where(broken, np.nan, values), labels),
         grid
         | {
             "z": np.where(broken, 1, None).tolist() if broken.any() else [],  # type: ignore[call-overload]
@@ -102,8 +107,10 @@ def statistic_map(
         },
     ]
     layout: dict[str, Any] = {"plot_bgcolor": _HATCHED}
-    if (limit := statistic.limit) is not None:
-        past = (finite < limit.value if limit.below else finite > limit.value).sum(axis=0)
+    if (threshold := labels.threshold) is not None:
+        past = (
+            finite < threshold.value if threshold.side == "under" else finite > threshold.value
+        ).sum(axis=0)
         shares = np.maximum.reduceat(past / np.maximum(series.measured.sum(axis=0), 1), rows)
         traces.append(
             {
@@ -111,31 +118,31 @@ def statistic_map(
                 "orientation": "h",
                 "xaxis": "x2",
                 "x": numbers(shares, 3),
-                "y": labels,
+                "y": row_names,
                 "marker": {"color": base.RUST},
-                "hovertemplate": f"%{{y}}<br>{limit} in %{{x:.0%}} of steps<extra></extra>",
+                "hovertemplate": f"%{{y}}<br>{threshold} in %{{x:.0%}} of steps<extra></extra>",
             }
         )
         layout["xaxis"] = base.axis("step", showgrid=False, domain=[0, 0.86])
         layout["xaxis2"] = base.axis(
-            f"steps {limit}", domain=[0.88, 1], range=[0, 1], tickformat=".0%", dtick=0.5
+            f"steps {threshold}", domain=[0.88, 1], range=[0, 1], tickformat=".0%", dtick=0.5
         )
     return heat_map(traces, shown, view, leading(names, links), **layout)
 
 
-def _shades(values: Floats, statistic: Statistic) -> dict[str, Any]:
-    limit = statistic.limit
-    if statistic.span is not None:
-        low, high = statistic.span
+def _shades(values: Floats, labels: Labels) -> dict[str, Any]:
+    threshold = labels.threshold
+    if labels.span is not None:
+        low, high = labels.span
         found = {"z": numbers(values, 3), "colorscale": _DIVERGING if low else "Viridis"}
         ticks, value = {at: f"{at:g}" for at in (low, (low + high) / 2, high)}, "%{z:.3g}"
-        mark = limit and limit.value
+        mark = threshold and threshold.value
     else:
         low, high = -1.0, 0.0
         if (positive := values[values > 0]).size:
             # A few vanishing values would use up the scale. Round ends stay put while a run grows.
             low, high = np.log10(np.percentile(positive, [1, 100])).tolist()
-        mark = limit and math.log10(limit.value)
+        mark = threshold and math.log10(threshold.value)
         if mark is not None:
             low, high = min(low, mark - 0.5), max(high, mark + 0.5)
         low, high = (
@@ -147,13 +154,13 @@ def _shades(values: Floats, statistic: Statistic) -> dict[str, Any]:
         found = {"z": numbers(shades), "customdata": numbers(values, 3), "colorscale": "Viridis"}
         powers = range(math.ceil(low), math.floor(high) + 1, 1 + int(high - low) // 6)
         ticks, value = {power: f"{10.0**power:g}" for power in powers}, "%{customdata:.3g}"
-    if limit is not None and mark is not None:
+    if threshold is not None and mark is not None:
         ticks = {at: text for at, text in ticks.items() if abs(at - mark) > (high - low) / 12}
-        ticks[mark] = f"<b>◂ {limit.value:g}</b>"
+        ticks[mark] = f"<b>◂ {threshold.value:g}</b>"
     return found | {
         "zmin": low,
         "zmax": high,
-        "colorbar": colour_bar(statistic.unit, tickvals=list(ticks), ticktext=list(ticks.values())),
+        "colorbar": colour_bar(labels.unit, tickvals=list(ticks), ticktext=list(ticks.values())),
         "hovertemplate": f"%{{y}}<br>near step %{{x:.0f}}: {value}<extra></extra>",
     }
 
@@ -162,11 +169,11 @@ def skip_map(skips: SkipMap, links: Mapping[str, str]) -> Figure:
     if not skips.layers:
         return base.empty("Nothing is skipped.")
     rows, shown = merged(skips.layers)
-    labels = [base.text(name) for name in shown]
+    row_names = [base.text(name) for name in shown]
     trace = {
         "type": "heatmap",
         "x": skips.edges,
-        "y": labels,
+        "y": row_names,
         "z": numbers(np.maximum.reduceat(skips.shares, rows), 2),
         "zmin": 0,
         "zmax": 1,

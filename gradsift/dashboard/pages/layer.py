@@ -7,10 +7,10 @@ from typing import Any
 
 from dash import html
 
+from gradsift import statistics
 from gradsift.advisor.analysis.kernels import latest
 from gradsift.advisor.cost.pricing import ANY_LENGTH
 from gradsift.dashboard.figures import base, lines, maps
-from gradsift.dashboard.figures.statistics import STATISTICS, Statistic
 from gradsift.dashboard.pages.timing import KERNEL_COLUMNS, kernel_rows
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
@@ -21,9 +21,10 @@ from gradsift.policy.names import nearest
 from gradsift.policy.resolved import ResolvedPolicy
 from gradsift.policy.wording import effect
 from gradsift.records import HEADS, Series, label
+from gradsift.statistics.labels import Labels
 
-_TIME = Statistic("Own time", "", "ms")
-_HEADS = Statistic("Heads' similarity", "", "cosine", (-1, 1))
+_TIME = Labels(title="Own time", unit="ms")
+_HEADS = Labels(title="Heads' similarity", unit="cosine", span=(-1, 1))
 
 
 def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
@@ -142,7 +143,7 @@ def _lines(series: Series, columns: dict[int, tuple[str, str]]) -> Iterator[line
             yield lines.Line(name, series.steps[rows], series.values[rows, column], colour)
 
 
-def _panels(view: CachedRun, name: str, numbers: list[int]) -> dict[Statistic, list[lines.Line]]:
+def _panels(view: CachedRun, name: str, numbers: list[int]) -> dict[Labels, list[lines.Line]]:
     data, module = view.data, view.data.model.modules.index(name)
     parameters = {
         number: (
@@ -152,9 +153,8 @@ def _panels(view: CachedRun, name: str, numbers: list[int]) -> dict[Statistic, l
         for place, number in enumerate(numbers)
     }
     found = {
-        statistic: list(_lines(data.series[key], parameters))
-        for key, statistic in STATISTICS.items()
-        if key in data.series
+        statistic.labels: list(_lines(data.series[statistic.name], parameters))
+        for statistic in statistics.stored()
     }
     passes = {
         "forward_ms": ("forward pass", base.PINK),
@@ -165,4 +165,4 @@ def _panels(view: CachedRun, name: str, numbers: list[int]) -> dict[Statistic, l
     ]
     looks = zip(HEADS, [("mean of pairs", base.GREEN), ("closest pair", base.RUST)], strict=True)
     found[_HEADS] = [one for key, look in looks for one in _lines(data.series[key], {module: look})]
-    return {statistic: drawn for statistic, drawn in found.items() if drawn}
+    return {labels: drawn for labels, drawn in found.items() if drawn}

@@ -7,10 +7,10 @@ from typing import Any
 
 from dash import html
 
+from gradsift import statistics
 from gradsift.advisor.analysis.groups import GROUPINGS, groups
 from gradsift.advisor.analysis.layers import by_layer, medians, representative_steps
 from gradsift.dashboard.figures import costs, maps
-from gradsift.dashboard.figures.statistics import STATISTICS
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.canvas import Canvas
@@ -27,12 +27,12 @@ _COLUMNS = [
     column("cosine", "Cosine", ".2f"),
     column("update_ratio", "Update ratio", ".1e", minWidth=112),
 ]
-_STATISTICS = {name: statistic.title for name, statistic in STATISTICS.items()}
 
 
 def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
     data, run = view.data, view.info.id
-    name, pick = canvas.select("statistic", "Statistic", _STATISTICS, "grad_norm", 190)
+    titles = {statistic.name: statistic.labels.title for statistic in statistics.STATISTICS}
+    name, pick = canvas.select("statistic", "Statistic", titles, "grad_norm", 190)
     grouping, group = canvas.select(
         "group", "Group by", {key: key for key in GROUPINGS}, "layer", 110
     )
@@ -50,15 +50,13 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
         for title, layers in members.items()
         if len(layers) == 1 or grouping == "block"
     }
-    statistic = STATISTICS[name]
-    reading = statistic.reading
-    if statistic.limit is not None:
+    labels = statistics.named(name).labels
+    reading = labels.description
+    if (threshold := labels.threshold) is not None:
         reading += (
-            f" The bars count the steps {statistic.limit}, where it is {statistic.limit.meaning}."
+            f" The bars show how often a layer is {threshold}, which counts as {threshold.meaning}."
         )
-    heat = maps.statistic_map(
-        series, list(members), statistic, links, f"{name} {grouping} {wanted}"
-    )
+    heat = maps.statistic_map(series, list(members), labels, links, f"{name} {grouping} {wanted}")
     table = canvas.links.to("api", "runs", run, "tables", "gradients.csv")
     return [
         card(

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
+from gradsift import statistics
 from gradsift.attach.compat import shards
 from gradsift.attach.device import tensors
 from gradsift.attach.device.clock import Clock
@@ -18,9 +19,11 @@ from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.attention import Attention, find_attention
 from gradsift.attach.model.target import Target
 from gradsift.profiler.plan import Depth
-from gradsift.profiler.statistics import formulas, heads
-from gradsift.profiler.statistics.formulas import Elements, Result, Segments
-from gradsift.records import MAGNITUDE_BINS, NORM_DECAY, Floats, Integers
+from gradsift.profiler.statistics import heads
+from gradsift.profiler.statistics.histograms import add_histograms
+from gradsift.records import MAGNITUDE_BINS, Floats, Integers
+from gradsift.statistics.base import Measurement, NormStatistic, PairStatistic, UpdateStatistic
+from gradsift.statistics.inputs import Elements, GradientPair, Norms, Update, concatenate
 
 # Elements that are worked on together: few enough for the float64 copies to stay in the cache.
 _BATCH = 1 << 15
@@ -28,7 +31,10 @@ _BATCH = 1 << 15
 
 @dataclass
 class _Reading:
-    """Copies, as the optimizer may overwrite `.grad` and the loop may reuse it."""
+    """What was read around one optimizer step, for the statistics to be computed from later.
+
+    It holds copies, as the optimizer may overwrite `.grad` and the loop may reuse it.
+    """
 
     depth: Depth
     numbers: list[int]
@@ -41,7 +47,10 @@ class _Reading:
 
 
 class Statistics:
-    """Gradient norms are of whole tensors. Unless `exact`, the rest uses a fixed sample of each."""
+    """Reads the tensors around each optimizer step, and stores each listed statistic of them.
+
+    Gradient norms are of whole tensors. Unless `exact`, the rest uses a fixed sample of each.
+    """
 
     def __init__(
         self, target: Target, clock: Clock, channel: RankChannel | None, *, exact: bool
@@ -55,11 +64,12 @@ class Statistics:
         self._sampler = tensors.Sampler(clock, exact=exact)
         self._attention: list[Attention] | None = None
         self._reading: _Reading | None = None
-        # Moving averages of the norm, and of its square.
-        self._averages = np.full((2, self._width), np.nan)
         # Each parameter's last kept gradient, with its step.
         self._kept: dict[int, tuple[int, Elements]] = {}
-        self._noise = np.zeros((2, self._width))
+        self._statistics = [statistic(self._width) for statistic in statistics.stored()]
+        self._of_norms = [s for s in self._statistics if isinstance(s, NormStatistic)]
+        self._of_updates = [s for s in self._statistics if isinstance(s, UpdateStatistic)]
+        self._of_pairs = [s for s in self._statistics if isinstance(s, PairStatistic)]
 
     def before_update(self, optimizer: int, depth: Depth, pending: PendingStep) -> None:
         parameters = self._target.parameters
@@ -113,9 +123,11 @@ class Statistics:
         scale = float(reading.scale)
         gradients = [values() for values in reading.gradients]
         with np.errstate(all="ignore"):
-            self._store_norms(reading.numbers, reading.norms() / scale, pending)
+            self._store_norms(
+                Norms(np.array(reading.numbers, int), reading.norms() / scale), pending
+            )
             if scale != 1:
-                gradients = [_joined([gradient]) / scale for gradient in gradients]
+                gradients = [concatenate([gradient]) / scale for gradient in gradients]
             for batch in _batches(gradients) if reading.depth >= Depth.STATISTICS else ():
                 self._store_updates(reading, batch, gradients[batch], pending)
                 self._store_pairs(reading.numbers[batch], gradients[batch], pending)
@@ -124,31 +136,27 @@ class Statistics:
         for number, gradient in zip(reading.numbers, gradients, strict=False):
             self._kept[number] = (pending.step, gradient)
 
-    def _store_norms(self, numbers: list[int], norms: Floats, pending: PendingStep) -> None:
-        """An average starts at its first value. One that is not finite leaves it as it was."""
-        old, now = self._averages[:, numbers], np.stack([norms, norms**2])
-        new = np.where(np.isnan(old), now, NORM_DECAY * old + (1 - NORM_DECAY) * now)
-        self._averages[:, numbers] = np.where(np.isfinite(now), new, old)
-        pending.row("grad_norm", self._width).set(numbers, norms)
-        pending.row("grad_norm_ema", self._width).set(numbers, self._averages[0, numbers])
+    def _store_norms(self, norms: Norms, pending: PendingStep) -> None:
+        for tracking in self._statistics:
+            tracking.track(norms)
+        for statistic in self._of_norms:
+            self._put(statistic.name, norms.parameters, statistic.measure(norms), pending)
 
     def _store_updates(
         self, reading: _Reading, batch: slice, gradients: list[Elements], pending: PendingStep
     ) -> None:
-        numbers = np.array(reading.numbers[batch])
-        parts, gradient = Segments([len(part) for part in gradients]), _joined(gradients)
-        sizes = np.array(
-            [self._target.parameters[n].numel() for n in reading.numbers[batch]], float
+        numbers = reading.numbers[batch]
+        update = Update(
+            np.array(numbers),
+            sizes=np.array([self._target.parameters[n].numel() for n in numbers], float),
+            gradients=gradients,
+            before=[values() for values in reading.weights_before[batch]],
+            after=[values() for values in reading.weights_after[batch]],
         )
-        before = _joined([values() for values in reading.weights_before[batch]])
-        after = _joined([values() for values in reading.weights_after[batch]])
-        found = formulas.of_update(parts, gradient, before, after, sizes)
-        self._put(found | {"fisher": Result(self._averages[1, numbers] / sizes)}, numbers, pending)
+        for statistic in self._of_updates:
+            self._put(statistic.name, update.parameters, statistic.measure(update), pending)
         if reading.depth is Depth.HISTOGRAM:
-            shares = formulas.histograms(parts, gradient)
-            rows, bins = shares.nonzero()
-            row = pending.row("histogram", self._width * MAGNITUDE_BINS)
-            row.set(numbers[rows] * MAGNITUDE_BINS + bins, shares[rows, bins])
+            add_histograms(update, pending.row("histogram", self._width * MAGNITUDE_BINS))
 
     def _store_pairs(
         self, numbers: list[int], gradients: list[Elements], pending: PendingStep
@@ -159,22 +167,15 @@ class Statistics:
             if (kept := self._kept.get(number)) and kept[0] == pending.step - 1
         ]
         if pairs:
-            paired, now, last = zip(*pairs, strict=True)
-            parts, columns = Segments([len(part) for part in now]), np.array(paired)
-            found, self._noise[:, columns] = formulas.of_pair(
-                parts, _joined(now), _joined(last), self._noise[:, columns]
-            )
-            self._put(found, columns, pending)
+            paired, current, previous = zip(*pairs, strict=True)
+            pair = GradientPair(np.array(paired), current, previous)
+            for statistic in self._of_pairs:
+                self._put(statistic.name, pair.parameters, statistic.measure(pair), pending)
 
-    def _put(self, found: dict[str, Result], numbers: Integers, pending: PendingStep) -> None:
-        for name, (values, defined) in found.items():
-            row = pending.row(name, self._width)
-            row.values[numbers], row.measured[numbers] = np.where(defined, values, np.nan), defined
-
-
-def _joined(parts: Sequence[Elements]) -> Elements:
-    is_complex = any(part.dtype.kind == "c" for part in parts)
-    return np.concatenate(parts, dtype=complex if is_complex else float)
+    def _put(self, name: str, numbers: Integers, found: Measurement, pending: PendingStep) -> None:
+        row = pending.row(name, self._width)
+        row.values[numbers] = np.where(found.defined, found.values, np.nan)
+        row.measured[numbers] = found.defined
 
 
 def _batches(parts: Sequence[Elements]) -> Iterator[slice]:
