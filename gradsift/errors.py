@@ -13,23 +13,23 @@ class GradsiftError(Exception):
 
 
 class PolicyError(GradsiftError):
-    """A policy is malformed, or does not fit the model."""
+    """Raised when a policy is malformed, or does not fit the model."""
 
 
 class StoreError(GradsiftError):
-    """A database cannot be used."""
+    """Raised when a database cannot be used."""
 
 
 class EmptyStoreError(StoreError):
-    """A database has no tables yet."""
+    """Raised when a database has no tables yet."""
 
 
 class UnknownRunError(StoreError):
-    """No stored run answers to an id or a name."""
+    """Raised when no stored run has the given id or name."""
 
 
 class GradsiftWarning(UserWarning):
-    """Something that gradsift could not do, or did differently than asked."""
+    """Reports something that gradsift could not do, or did differently than asked."""
 
 
 def warn(message: str) -> None:

@@ -26,24 +26,24 @@ def write_text(path: Path, text: str, *, replace: bool) -> None:
     """Write all of the text or none of it. Other content is replaced only if `replace` is set."""
     content = text.encode()
     target = Path(os.path.realpath(path))  # `resolve` raises on a loop of links.
-    draft = target.parent / f".gradsift-{secrets.token_hex(8)}.tmp"
+    temporary = target.parent / f".gradsift-{secrets.token_hex(8)}.tmp"
     try:
         if exists := os.path.lexists(target):
-            _refuse_to_harm(path, target, content, replace)
-        draft.write_bytes(content)
+            _check_replaceable(path, target, content, replace)
+        temporary.write_bytes(content)
         if exists:
             with contextlib.suppress(OSError):  # Some file systems have no modes.
-                shutil.copymode(target, draft)
-        draft.replace(target)
+                shutil.copymode(target, temporary)
+        temporary.replace(target)
     except OSError as error:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
         raise GradsiftError(
             f"Cannot write {path}: {error.strerror}. Check that its folder exists and is writable."
         ) from None
 
 
-def _refuse_to_harm(path: Path, target: Path, content: bytes, replace: bool) -> None:
+def _check_replaceable(path: Path, target: Path, content: bytes, replace: bool) -> None:
     if target.name.lower().endswith(_DATABASE_ENDINGS):
         raise GradsiftError(f"{path} looks like a database. Choose another file name.")
     if not target.is_file():

@@ -86,6 +86,26 @@ rules:
     assert load(text) == Policy(**next(yaml.safe_load_all(text)))
 
 
+def test_the_first_merged_mapping_wins_and_an_anchor_can_be_defined_again():
+    text = """format: 1
+rules:
+  - &a {kind: branch_drop, layers: &names [a], rate: 0.5}
+  - &b {<<: *a, layers: &names [b], rate: 0.25}
+  - {<<: [*a, *b], layers: *names}
+"""
+    last = load(text).rules[2]
+    assert (last.rate, last.layers) == (0.5, ("b",))
+
+
+def test_a_saved_policy_has_one_value_to_a_line_and_keeps_odd_text():
+    rules = [{"kind": "freeze", "layers": ["1.10", "null", "*.tête"], "reason": "a\x85b: #c"}]
+    saved = Policy(format=1, rules=rules)
+    saved.save("p.yaml")
+    assert Policy.load("p.yaml") == saved
+    layers = "- kind: freeze\n  layers:\n  - '1.10'\n  - 'null'\n  - '*.tête'\n"
+    assert layers in Path("p.yaml").read_text("utf-8")
+
+
 @pytest.mark.parametrize(
     "tagged",
     [
@@ -105,7 +125,7 @@ def test_yaml_builds_no_object(tagged):
     assert not Path("made").exists()
 
 
-SLIPS = [
+MISTAKES = [
     ("rate: 0,3", "rule 2, rate: '0,3' is not a number; a point, not a comma, marks decimals"),
     ("rate: 2,5%", "so write 2.5%"),
     ("rate: 0, 3", "so write 0.3"),
@@ -123,16 +143,16 @@ SLIPS = [
 @pytest.mark.parametrize(
     "rule", ["{kind: branch_drop, layers: a,\n   @}", "kind: branch_drop\n  layers: a\n  @"]
 )
-@pytest.mark.parametrize(("slip", "message"), SLIPS)
-def test_check_gives_the_line_of_a_slip_and_its_fix(rule, slip, message):
-    text = f"format: 1\nrules:\n- kind: freeze\n- {rule.replace('@', slip)}"
+@pytest.mark.parametrize(("mistake", "message"), MISTAKES)
+def test_check_gives_the_line_of_a_mistake_and_its_fix(rule, mistake, message):
+    text = f"format: 1\nrules:\n- kind: freeze\n- {rule.replace('@', mistake)}"
     Path("p.yaml").write_text(text)
     said = cli("check", "p.yaml", fails=True)
     assert re.search(rf"(?s)^gradsift: p.yaml.*line {len(text.splitlines())}\b.*({message})", said)
 
 
 @pytest.mark.parametrize(
-    ("slip", "message"),
+    ("mistake", "message"),
     [
         ('"rate": 0,3', "line 2: .* marks decimals"),
         ('"rate": 30%', 'line 2: .* "30%"'),
@@ -148,8 +168,8 @@ def test_check_gives_the_line_of_a_slip_and_its_fix(rule, slip, message):
         (r'"rate": 0.3, "layers": "\ud83d"', "rule 1, layers: has half of"),
     ],
 )
-def test_check_places_a_slip_in_json(slip, message):
-    text = f'{{"format": 1, "rules": [\n{{"kind": "branch_drop", {slip}}}]}}'
+def test_check_places_a_mistake_in_json(mistake, message):
+    text = f'{{"format": 1, "rules": [\n{{"kind": "branch_drop", {mistake}}}]}}'
     Path("p.json").write_bytes(text.encode())
     assert re.search(f"(?s)^gradsift: p.json.*{message}", cli("check", "p.json", fails=True))
 

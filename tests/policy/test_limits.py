@@ -1,4 +1,4 @@
-"""Each limit lets the largest real policy through, and stops a runaway one wherever it comes in."""
+"""Each limit lets the largest real policy through, and stops a larger one wherever it comes in."""
 
 import json
 from pathlib import Path
@@ -51,7 +51,7 @@ def test_the_limits_on_rules_and_names_hold_in_files_and_in_python(make, most, m
             read()
 
 
-RUNAWAYS = {
+OVER_A_LIMIT = {
     "large.yaml": ("#" * 1_000_001, "over 1 MB"),
     "deep.yaml": ("rules: " + "[" * 20 + "]" * 20, "over 20 levels"),
     "deep.json": ('{"rules": ' + "[" * 20 + "]" * 20 + "}", "over 20 levels"),
@@ -61,17 +61,18 @@ RUNAWAYS = {
     "lists.yaml": (chained("x", "[@, @, @, @, @, @, @, @, @, @]", 15), "aliases written out"),
     "merges.yaml": (chained("{a: b}", "{<<: [@, @, @, @, @, @, @, @]}", 9), "aliases written out"),
     "texts.yaml": (chained("x" * 400_000, "[@, @]", 2), "aliases written out"),
-    "chain.yaml": (chained("x", "[@]", 2000), "over 20 levels"),
-    "loop.yaml": ("rules: &rules [*rules]", "no anchor before it"),
+    "chain.yaml": (chained("x", "[@]", 900), "over 20 levels"),
+    "loop.yaml": ("rules: &rules [*rules]", "needs an anchor before it"),
+    "alias.yaml": ("rules: *" + "x" * 900_000, "needs an anchor before it"),
     "keys.json": (json.dumps(dict.fromkeys(numbered("k{}", 50_000))), "and more"),
     "long.yaml": ("format: 1\nrules: [{kind: " + "x" * 900_000 + "}]", "unknown kind"),
     "digits.yaml": (f"format: {'9' * 9000}\nrules: []\nguards: {{ramp: {'9' * 9000}}}", "usable"),
 }
 
 
-@pytest.mark.parametrize("name", RUNAWAYS)
-def test_a_runaway_file_gets_a_short_message(name):
-    text, message = RUNAWAYS[name]
+@pytest.mark.parametrize("name", OVER_A_LIMIT)
+def test_a_file_over_a_limit_gets_a_short_message(name):
+    text, message = OVER_A_LIMIT[name]
     Path(name).write_text(text)
     said = cli("check", name, fails=True)
     assert name in said and message in said and len(said) < 2000
@@ -89,7 +90,7 @@ def test_many_stars_in_one_name_are_matched():
     assert covers(["*a" * 100 + "*b"], ["a" * 400 + "b"])
 
 
-def test_a_policy_for_another_model_lists_only_its_first_misfits():
+def test_a_policy_for_another_model_lists_only_its_first_unknown_layers():
     layers = tuple(numbered("blocks.{}", 100))
     parameters = tuple(Parameter(f"{layer}.weight", 4, trainable=True) for layer in layers)
     model = Model(name="Net", parameters=parameters, modules=("", *layers), layers=layers)

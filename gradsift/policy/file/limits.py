@@ -9,8 +9,8 @@ MAX_RULES = 1000
 MAX_NAMES = 20_000
 MAX_WILDCARDS = 1000
 MAX_NAME_LENGTH = 500
-#: The longest run that a policy is priced for.
+#: The longest run that a policy's saving is predicted for.
 MAX_STEPS = 10**12
 
 TOO_LARGE = f"over {MAX_SIZE // 10**6} MB, too large for a policy"
-TOO_DEEP = f"nested too deeply, over {MAX_DEPTH} levels; a policy needs 4, so check the brackets"
+TOO_DEEP = f"it is nested over {MAX_DEPTH} levels deep; a policy needs 4, so check the brackets"

@@ -1,4 +1,4 @@
-"""What is wrong with a policy, put as its author needs it: the line, the key and the fix."""
+"""Describes what is wrong with a policy: the line, the key and the fix."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Place = tuple[str | int, ...]
 
 _MOST_LISTED = 10
 _LONGEST_SHOWN = 60
-_PLAIN = {
+_MESSAGES = {
     "missing": "is missing; add it",
     "tuple_type": "must be a list; write [] for none",
     "model_type": "must be a mapping of keys to values",
@@ -28,6 +28,8 @@ _PLAIN = {
 
 
 class Problem(NamedTuple):
+    """One thing that is wrong with a policy, and where it is."""
+
     text: str
     #: What it is about, and the key within that which has the line to show.
     place: Place = ()
@@ -44,15 +46,17 @@ class Problems(ValueError):
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a policy came from. Only YAML has `lines`."""
+    """Names the source of a policy in error messages. Only a YAML file has `lines`."""
 
     name: str = "This"
     lines: Mapping[Place, int] = field(default_factory=dict)
 
     def refusal(self, problems: Iterable[Problem]) -> PolicyError:
-        return PolicyError(f"{self.name} is not a valid policy:{listed(map(self._say, problems))}")
+        return PolicyError(
+            f"{self.name} is not a valid policy:{listed(map(self._describe, problems))}"
+        )
 
-    def _say(self, problem: Problem) -> str:
+    def _describe(self, problem: Problem) -> str:
         parts, deepest = list(map(str, problem.place)), (*problem.place, *problem.at)
         match problem.place:
             case ("rules", int(index), *_):
@@ -73,14 +77,14 @@ def explained(error: ValidationError) -> Iterator[Problem]:
         if isinstance(cause, Problems):
             yield from (one._replace(place=place + one.place) for one in cause.found)
         else:
-            yield Problem(_PLAIN.get(details["type"]) or str(cause or details["msg"]), place)
+            yield Problem(_MESSAGES.get(details["type"]) or str(cause or details["msg"]), place)
 
 
 def listed(problems: Iterable[str]) -> str:
     """The first few, one to a line. The rest are never worked out, as that can be slow."""
     first = list(islice(problems, _MOST_LISTED + 1))
     if len(first) > _MOST_LISTED:
-        first[-1] = "and more; mend these first"
+        first[-1] = "and more; fix these first"
     return "".join(f"\n  - {problem}" for problem in first)
 
 
@@ -101,5 +105,5 @@ def suggestion(word: str, known: Sequence[str]) -> str:
     return f"did you mean {close!r}?" if close else f"this version knows {', '.join(known)}"
 
 
-def twice(key: str) -> str:
+def repeated_key(key: str) -> str:
     return f"the key {shown(key)} is given twice; keep one"

@@ -1,4 +1,4 @@
-"""YAML and JSON to plain data and back.
+"""Converts YAML and JSON to plain data and back.
 
 Numbers are read as text, so that the layer name `1.10` stays itself; the schema converts them.
 """
@@ -14,39 +14,20 @@ import yaml
 
 from gradsift.errors import PolicyError
 from gradsift.policy.file.limits import MAX_DEPTH, MAX_SIZE, TOO_DEEP, TOO_LARGE
-from gradsift.policy.file.problems import Origin, Place, Problem, twice
-from gradsift.policy.file.yaml_reader import QUOTE_STARS, Refused, read_yaml
+from gradsift.policy.file.problems import Origin, Place, Problem, repeated_key
+from gradsift.policy.file.yaml_reader import UnsupportedYamlError, YamlReader
 
 Syntax = Literal["yaml", "json"]
 
 _SYNTAXES: dict[str, Syntax] = {".yaml": "yaml", ".yml": "yaml", ".json": "json"}
-_WIDTH = 44
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
-
-
-class _Dumper(yaml.SafeDumper):
-    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
-        super().increase_indent(flow, indentless=False)
-
-    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> Any:
-        # In any other style, PyYAML writes U+0085 so that it reads back as a space.
-        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
-
-    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> Any:
-        # A long list goes one item to a line, which is easier to edit and to diff.
-        short = len(str(sequence)) <= _WIDTH
-        return super().represent_sequence(tag, sequence, None if short else False)
-
-    def represent_mapping(self, tag: str, mapping: Any, flow_style: bool | None = None) -> Any:
-        short = len(str(mapping)) <= _WIDTH
-        return super().represent_mapping(tag, mapping, None if short else False)
 
 
 def syntax_of(path: Path) -> Syntax:
     try:
         return _SYNTAXES[path.suffix.lower()]
     except KeyError:
-        raise PolicyError(f"{path}: a policy file's name ends in .yaml, .yml or .json.") from None
+        raise PolicyError(f"{path}: use a name that ends in .yaml, .yml or .json.") from None
 
 
 def read(path: Path) -> str:
@@ -67,7 +48,7 @@ def read(path: Path) -> str:
         return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise PolicyError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+        raise PolicyError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
 
 
 def parse(text: str, syntax: Syntax, name: str) -> tuple[object, Origin]:
@@ -78,13 +59,15 @@ def parse(text: str, syntax: Syntax, name: str) -> tuple[object, Origin]:
 
 def _parse_yaml(text: str, name: str) -> tuple[object, Origin]:
     try:
-        data, lines = read_yaml(text)
-    except Refused as error:
+        reader = YamlReader(text)
+        return reader.read(), Origin(name, reader.lines)
+    except UnsupportedYamlError as error:
         raise PolicyError(f"{name}, line {error.line}: {error}.") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, text.find(chr(error.character))) + 1
         raise PolicyError(
-            f"{name}, line {line}: has the control character U+{error.character:04X}. Remove it."
+            f"{name}, line {line}: the control character U+{error.character:04X} is not allowed. "
+            "Remove it."
         ) from None
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in (error.problem or ""):  # libyaml looks ahead, and may meet it first.
@@ -92,14 +75,13 @@ def _parse_yaml(text: str, name: str) -> tuple[object, Origin]:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         since = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
         hint = f"Check the brackets, quotes and indentation (spaces, not tabs){since} up to there."
-        if "alias" in (error.context or ""):
-            hint = f"To mend it, {QUOTE_STARS}."
+        if "alias" in f"{error.context} {error.problem}":
+            hint = 'An alias needs an anchor before it. A name like "*.norm" goes in quotes.'
         elif "mapping values" in (error.problem or ""):
             hint = "Check the indentation, and put text that has a colon in quotes."
         raise PolicyError(
-            f"{name}{where}: not valid YAML: {error.problem}. {_pasted(text) or hint}"
+            f"{name}{where}: not valid YAML: {error.problem:.120}. {_paste_hint(text) or hint}"
         ) from None
-    return data, Origin(name, lines)
 
 
 def _parse_json(text: str, name: str) -> tuple[object, Origin]:
@@ -116,7 +98,7 @@ def _parse_json(text: str, name: str) -> tuple[object, Origin]:
         elif text[error.pos : error.pos + 1] == "%":
             hint = 'Put a percentage in quotes: "30%".'
         raise PolicyError(
-            f"{name}, line {error.lineno}: not valid JSON: {error.msg}. {_pasted(text) or hint}"
+            f"{name}, line {error.lineno}: not valid JSON: {error.msg}. {_paste_hint(text) or hint}"
         ) from None
     except RecursionError:
         raise origin.refusal([Problem(TOO_DEEP)]) from None
@@ -124,6 +106,7 @@ def _parse_json(text: str, name: str) -> tuple[object, Origin]:
 
 
 def _with_dicts(value: object, place: Place, origin: Origin) -> object:
+    """Done by hand, because the hooks of `json` are not told where in the file they are."""
     if isinstance(value, str) and _SURROGATE.search(value):  # Such text could never be written.
         raise origin.refusal([Problem("has half of a pair of \\u escapes; remove it", place)])
     if not isinstance(value, list | tuple):
@@ -135,12 +118,12 @@ def _with_dicts(value: object, place: Place, origin: Origin) -> object:
     mapping: dict[str, object] = {}
     for key, item in value:
         if key in mapping:
-            raise origin.refusal([Problem(twice(key), place)])
+            raise origin.refusal([Problem(repeated_key(key), place)])
         mapping[key] = _with_dicts(item, (*place, key), origin)
     return mapping
 
 
-def _pasted(text: str) -> str | None:
+def _paste_hint(text: str) -> str | None:
     """Names what pasting from a web page leaves behind, which the parsers' messages do not."""
     if text.lstrip().startswith("```"):
         return "Remove the ``` lines around the policy."
@@ -154,11 +137,5 @@ def _pasted(text: str) -> str | None:
 def dump(data: dict[str, Any], syntax: Syntax) -> str:
     if syntax == "json":
         return json.dumps(data, indent=2, ensure_ascii=False) + "\n"
-    return yaml.dump(
-        data,
-        Dumper=_Dumper,
-        sort_keys=False,
-        allow_unicode=True,
-        default_flow_style=None,
-        width=_WIDTH,
-    )
+    # The dumper in Python writes U+0085 so that it reads back as a space.
+    return yaml.dump(data, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)

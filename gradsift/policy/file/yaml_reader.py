@@ -1,146 +1,123 @@
-"""YAML as lists, dicts, text and None.
+"""Reads YAML as lists, dicts, text and None, with the line of each key and item.
 
-It works from the parser's events and never calls a constructor, so no file can build an object,
-and the limits hold before anything is expanded.
+PyYAML builds the tree of nodes. We convert it ourselves, because its constructors keep no lines,
+allow repeated keys, and put no limit on what aliases expand to. ruamel.yaml lacks that limit too,
+and refuses a tab at the end of a line.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
 from gradsift.policy.file.limits import MAX_DEPTH, MAX_SIZE, TOO_DEEP, TOO_LARGE
-from gradsift.policy.file.problems import Place, shown, twice
+from gradsift.policy.file.problems import Place, repeated_key, shown
 
-QUOTE_STARS = 'put a name that starts with * in quotes: "*.norm"'
-
-# libyaml, which PyYAML's wheels include, is faster and takes a tab between tokens.
-_PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _STANDARD = "tag:yaml.org,2002:"
+_NULL = f"{_STANDARD}null"
+_NULLS = re.compile(r"(~|null|Null|NULL|)\Z")
 _TAGS = {_STANDARD + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
-_NULLS = {"", "~", "null", "Null", "NULL"}
-_MERGE = "<<"
-_DIGITS = re.compile(r"[\d,]+")
-_AFTER_COMMA = re.compile(r"\d[\d.e+-]* ?%?")
 
 
-class Refused(Exception):
-    """Well-formed YAML that cannot be a policy."""
+class UnsupportedYamlError(Exception):
+    """Reports well-formed YAML that cannot be a policy, with its line."""
 
-    def __init__(self, text: str, event: yaml.Event) -> None:
+    def __init__(self, text: str, node_or_event: Any) -> None:
         super().__init__(text)
-        self.line = _line(event)
+        self.line = node_or_event.start_mark.line + 1
 
 
-class _Node(NamedTuple):
-    value: Any
-    #: Its characters and its levels, with aliases written out.
-    size: int
-    height: int
+class YamlReader(Composer, yaml.CBaseLoader):
+    """Reads the YAML of one policy. Numbers stay text, and no tag can build an object."""
 
-
-def read_yaml(text: str) -> tuple[object, dict[Place, int]]:
-    """The data, and the line of each key and each item."""
-    reader = _Reader(yaml.parse(text, _PARSER))
-    return reader.document(), reader.lines
-
-
-def _line(event: Any) -> int:
-    return event.start_mark.line + 1
-
-
-class _Reader:
-    def __init__(self, events: Iterator[yaml.Event]) -> None:
+    def __init__(self, text: str) -> None:
+        yaml.CBaseLoader.__init__(self, text)
+        Composer.__init__(self)  # The composer in C cannot be extended.
         self.lines: dict[Place, int] = {}
-        self._events = events
-        self._anchors: dict[str, _Node] = {}
-        self._size = 0
+        self._expanded_size: dict[yaml.Node, int] = {}
 
-    def document(self) -> object:
+    def read(self) -> object:
         data = None
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent):
-                found = self._node(event, ()).value
-                if data is not None and found is not None:
-                    raise Refused("a second document starts here; remove it, or the ---", event)
-                data = data if found is None else found
+        while self.check_node():
+            root: Any = self.get_node()
+            found = self._convert(root, ())
+            if data is not None and found is not None:
+                text = "a second document starts here; remove it, or the ---"
+                raise UnsupportedYamlError(text, root)
+            data = data if found is None else found
         return data
 
-    def _node(self, event: Any, place: Place) -> _Node:
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event: Any = self.peek_event()
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                alias = shown(f"*{event.anchor}")
-                raise Refused(f"the alias {alias} has no anchor before it; {QUOTE_STARS}", event)
-            return self._counted(self._anchors[event.anchor or ""], event, place)
+            return super().compose_node(parent, index)
         if event.tag is not None and event.tag not in _TAGS:
             tag = shown(event.tag.replace(_STANDARD, "!!"))
-            raise Refused(f"the tag {tag} is not allowed; remove it, or put text in quotes", event)
-        if isinstance(event, yaml.ScalarEvent):
-            plain = event.implicit[0] or event.tag == f"{_STANDARD}null"
-            value = None if plain and event.value in _NULLS else event.value
-            node = self._counted(_Node(value, len(event.value) + 1, 0), event, place)
-        else:
-            before = self._size
-            self._counted(_Node(None, 1, 1), event, place)
-            read = self._mapping if isinstance(event, yaml.MappingStartEvent) else self._list
-            inside, height = read(place)
-            node = _Node(inside, self._size - before, height + 1)
-        if event.anchor is not None:  # Only now, so that nothing can contain itself.
-            self._anchors[event.anchor] = node
+            text = f"the tag {tag} is not allowed; remove it, or put text in quotes"
+            raise UnsupportedYamlError(text, event)
+        # Set afterwards, an anchor can be defined again, and nothing can contain itself.
+        anchor, event.anchor = event.anchor, None
+        try:
+            node = self.anchors[anchor] = super().compose_node(parent, index)
+        except RecursionError:
+            raise UnsupportedYamlError(TOO_DEEP, event) from None
+        self._check_size(node)
         return node
 
-    def _counted(self, node: _Node, event: yaml.Event, place: Place) -> _Node:
-        self._size += node.size
-        if self._size > MAX_SIZE:
-            raise Refused(f"with its aliases written out it is {TOO_LARGE}; use fewer", event)
-        if len(place) + node.height > MAX_DEPTH:
-            raise Refused(TOO_DEEP, event)
-        return node
+    def _check_size(self, node: Any) -> None:
+        parts = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        size = len(parts) if isinstance(parts, str) else sum(self._expanded_size[p] for p in parts)
+        self._expanded_size[node] = size + 1
+        if size >= MAX_SIZE:
+            text = f"with its aliases written out it is {TOO_LARGE}; use fewer aliases"
+            raise UnsupportedYamlError(text, node)
 
-    def _items(self) -> Iterator[yaml.Event]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield event
+    def _convert(self, node: yaml.Node, place: Place) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag == _NULL and _NULLS.match(node.value) else node.value
+        if len(place) >= MAX_DEPTH:
+            raise UnsupportedYamlError(TOO_DEEP, node)
+        if isinstance(node, yaml.MappingNode):
+            return self._convert_mapping(node, place)
+        for index, item in enumerate(node.value):
+            self.lines[*place, index] = item.start_mark.line + 1
+        return [self._convert(item, (*place, index)) for index, item in enumerate(node.value)]
 
-    def _list(self, place: Place) -> tuple[Any, int]:
-        items, height = [], 0
-        for index, event in enumerate(self._items()):
-            self.lines[*place, index] = _line(event)
-            node = self._node(event, (*place, index))
-            items.append(node.value)
-            height = max(height, node.height)
-        return items, height
-
-    def _mapping(self, place: Place) -> tuple[Any, int]:
+    def _convert_mapping(self, node: yaml.Node, place: Place) -> dict[str, Any]:
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
-        height, number = 0, None
-        for event in self._items():
-            key = self._node(event, (*place, "")).value
+        number_key = None
+        for key_node, value_node in node.value:
+            key = self._convert(key_node, (*place, ""))
             if not isinstance(key, str):
-                raise Refused("a key must be a word, such as rate; check the braces", event)
-            self.lines[*place, key] = _line(event)
-            value, _, below = self._node(next(self._events), (*place, key))
-            height = max(height, below)
-            if number is not None and value is None and _AFTER_COMMA.fullmatch(key):
+                text = "a key must be a word, such as rate; check the braces"
+                raise UnsupportedYamlError(text, key_node)
+            self.lines[*place, key] = key_node.start_mark.line + 1
+            value = self._convert(value_node, (*place, key))
+            if number_key is not None and value is None and re.fullmatch(r"\d[\d.e+-]* ?%?", key):
                 # In braces, `rate: 0,3` parses as two keys. Rejoined, it gets the right advice.
-                own[number] += f",{key}"
+                own[number_key] += f",{key}"
                 continue
             if key in own:
-                raise Refused(twice(key), event)
+                raise UnsupportedYamlError(repeated_key(key), key_node)
             own[key] = value
-            number = key if isinstance(value, str) and _DIGITS.fullmatch(value) else None
-            if key == _MERGE:
-                merged = _merged(value, event)
-        own.pop(_MERGE, None)
-        return merged | own, height
+            number_key = key if isinstance(value, str) and re.fullmatch(r"[\d,]+", value) else None
+            if key == "<<":
+                merged = _merged(value, key_node)
+        own.pop("<<", None)
+        return merged | own
 
 
-def _merged(value: Any, event: yaml.Event) -> dict[str, Any]:
-    """Of a list of mappings, the first wins."""
+YamlReader.add_implicit_resolver(_NULL, _NULLS, None)
+
+
+def _merged(value: Any, key_node: yaml.Node) -> dict[str, Any]:
+    """The first mapping of a list wins. In PyYAML 6.0.5, it loses to one that merges it."""
     sources = value if isinstance(value, list) else [value]
     if not all(isinstance(source, dict) for source in sources):
-        raise Refused("<< takes the alias of a mapping, as in <<: *shared", event)
+        raise UnsupportedYamlError("<< takes the alias of a mapping, as in <<: *shared", key_node)
     return {key: item for source in reversed(sources) for key, item in source.items()}
