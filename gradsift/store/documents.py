@@ -12,6 +12,7 @@ from gradsift.records import Graph, Model, Trial
 MODEL = TypeAdapter(Model)
 GRAPH = TypeAdapter(Graph)
 TRIAL = TypeAdapter(Trial)
+# `read_run` finds a run's trials by searching their text, so these must stay as they are.
 _TIGHT = (",", ":")
 
 

@@ -27,6 +27,7 @@ from gradsift.records import (
     Skip,
     Status,
     Step,
+    Trial,
 )
 from gradsift.store import schema
 from gradsift.store.arrays import unpack_flags, unpack_probe, unpack_series
@@ -147,7 +148,6 @@ def _read(connection: sa.Connection, info: RunInfo, known: RunData | None) -> Ru
     for row in rows(schema.metrics):
         value = math.nan if row.value is None else row.value
         logged.setdefault((row.step, row.name), []).append(value)
-    stored = connection.scalars(sa.select(schema.trials.c.body).order_by(schema.trials.c.id))
     return RunData(
         info=info,
         model=model,
@@ -163,9 +163,18 @@ def _read(connection: sa.Connection, info: RunInfo, known: RunData | None) -> Ru
             for r in rows(schema.skips)
         ],
         policy=documents.get("policy"),
-        trials=[trial for trial in map(TRIAL.validate_json, stored) if trial.involves(info.id)],
+        trials=_trials_of(connection, info.id),
         probes=[unpack_probe(row) for row in rows(schema.probes)],
     )
+
+
+def _trials_of(connection: sa.Connection, run: int) -> list[Trial]:
+    # The text is searched, because a trial may hold NaN, which PostgreSQL's JSON functions refuse.
+    # A score is stored as [run,value]. A summary could match too, hence the check afterwards.
+    body = schema.trials.c.body
+    mentions_run = body.contains(f"[{run},") | body.contains(f'"source":{run},')
+    stored = connection.scalars(sa.select(body).where(mentions_run).order_by(schema.trials.c.id))
+    return [trial for trial in map(TRIAL.validate_json, stored) if trial.involves(run)]
 
 
 def _continued(known: RunData, new: RunData) -> RunData:

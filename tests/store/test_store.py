@@ -2,14 +2,15 @@ import dataclasses
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import gradsift
 from gradsift import GradsiftError
-from gradsift.records import Graph, Metric, Step, StepRecord
-from gradsift.store import delete_run, list_runs, read_run
+from gradsift.records import Graph, Metric, Score, Step, StepRecord, Trial
+from gradsift.store import delete_run, list_runs, queries, read_run, save_trial
 from tests import zoo
 from tests.store.runs import LONG_S, finish, record, sql, stored, writer
 
@@ -56,6 +57,28 @@ def test_delete_removes_one_finished_run_and_its_id_is_not_used_again(db):
     assert stored(db) == 3
 
 
+def test_reading_a_run_parses_only_its_own_trials(db, monkeypatch):
+    def trial(source=None, summary="", **groups):
+        scores = {
+            name: tuple(Score(run, 1.0) for run in groups.get(name, [31]))
+            for name in ("baselines", "runs", "controls")
+        }
+        return Trial('{"source":1,"run":1}', source, 1, "loss", "min", 1, **scores, summary=summary)
+
+    def read():
+        with monkeypatch.context() as patch:
+            patch.setattr(queries, "TRIAL", parser := Mock(wraps=queries.TRIAL))
+            return read_run(db, 1).trials, parser.validate_json.call_count
+
+    stored(db)
+    own = [trial(source=1), trial(baselines=[1]), trial(runs=[7, 1]), trial(controls=[1, 7])]
+    for one in (trial(), *own, trial(source=11), trial(runs=[10, 11, 21])):
+        save_trial(db, one)
+    assert read() == (own, len(own))
+    save_trial(db, trial(summary="[[1,1.0]]"))
+    assert read()[0] == own
+
+
 def test_a_run_with_no_heartbeat_is_lost(db):
     stored(db)
     sql(db, "UPDATE runs SET status = 'running', host = 'elsewhere'")
@@ -77,7 +100,7 @@ def test_writers_can_start_on_a_new_database_at_once(db, monkeypatch):
     assert [run.steps for run in list_runs(db)] == [3] * 6
 
 
-def test_a_live_run_that_is_topped_up_equals_one_read_whole(db, monkeypatch):
+def test_a_live_run_that_is_read_in_parts_equals_one_read_whole(db, monkeypatch):
     monkeypatch.setattr("gradsift.store.writer.thread._COMMIT_EVERY_S", 1000)
     case, model, optimizer = zoo.start("resnet")
     path, known = db, None
