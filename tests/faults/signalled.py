@@ -1,4 +1,4 @@
-"""`python signalled.py` plays each scene in a process of its own, and prints how each ended."""
+"""`python signalled.py` runs each scenario in a process of its own, and prints how each ended."""
 
 import asyncio
 import ctypes
@@ -81,13 +81,13 @@ def handler_exits():
 def handler_trains_on():
     """It is set later, and calls the one before it, as Lightning's does."""
     run, train = start()
-    heard = []
-    earlier = signal.signal(signal.SIGTERM, lambda *given: heard.append(earlier(*given)))
+    received = []
+    earlier = signal.signal(signal.SIGTERM, lambda *given: received.append(earlier(*given)))
     with run:
         send(signal.SIGTERM)
         train(2)
     send(signal.SIGTERM)
-    assert len(heard) == 2
+    assert len(received) == 2
 
 
 def handler_passes_it_back():
@@ -118,13 +118,13 @@ def set_in_c():
 
 def event_loop():
     async def main():
-        heard = asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, heard.set)
+        received = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, received.set)
         for _ in range(2):
             with start()[0]:
                 send(signal.SIGUSR1)
-                await asyncio.wait_for(heard.wait(), 20)
-                heard.clear()
+                await asyncio.wait_for(received.wait(), 20)
+                received.clear()
 
     asyncio.run(main())
 
@@ -149,20 +149,35 @@ def child_terminated():
         time.sleep(0.3)
 
 
-SCENES = [default, applied, stuck_in_c, ctrl_c, handler_exits, handler_trains_on]
-SCENES += [handler_passes_it_back, ignored, set_in_c, event_loop, after_the_run, child_terminated]
+def dashboard_created():
+    from gradsift.dashboard.server import create_app
+
+    create_app(Path("other.db"))
+    default()
+
+
+SCENARIOS = [default, applied, stuck_in_c, ctrl_c, handler_exits, handler_trains_on]
+SCENARIOS += [
+    handler_passes_it_back,
+    ignored,
+    set_in_c,
+    event_loop,
+    after_the_run,
+    child_terminated,
+]
+SCENARIOS += [dashboard_created]
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    # So each scene also shows that a child, forked after a profile, exits as usual.
+    # So each scenario also shows that a child, forked after a profile, exits as usual.
     start(db="warm.db")[0].close()
     codes = {}
     gc.freeze()  # For a quicker exit.
-    for scene in SCENES:
+    for scenario in SCENARIOS:
         if not (pid := os.fork()):
             signal.alarm(60)
-            os.environ["GRADSIFT_DB"] = f"{scene.__name__}.db"
-            scene()
+            os.environ["GRADSIFT_DB"] = f"{scenario.__name__}.db"
+            scenario()
             sys.exit()
-        codes[scene.__name__] = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        codes[scenario.__name__] = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     print(json.dumps(codes))

@@ -1,10 +1,12 @@
 """Signals end a watched process as they would have, and its steps are kept."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
 import threading
+import urllib.request
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,7 @@ KILLED = -signal.SIGTERM
 
 
 @pytest.fixture(scope="module")
-def played(tmp_path_factory):
+def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("signals")
     command = [sys.executable, Path(__file__).with_name("signalled.py")]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=400)
@@ -25,7 +27,7 @@ def played(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("scene", "code", "status", "steps"),
+    ("scenario", "code", "status", "steps"),
     [
         ("default", KILLED, "interrupted", 7),
         ("applied", KILLED, "interrupted", 7),
@@ -39,12 +41,13 @@ def played(tmp_path_factory):
         ("event_loop", 0, "finished", 7),
         ("after_the_run", KILLED, "finished", 7),
         ("child_terminated", 0, "finished", 7),
+        ("dashboard_created", KILLED, "interrupted", 7),
     ],
 )
-def test_how_it_ends(played, scene, code, status, steps):
-    folder, codes = played
-    run = gradsift.load(folder / f"{scene}.db")
-    assert (codes[scene], run.status, run.steps) == (code, status, steps)
+def test_how_it_ends(outcomes, scenario, code, status, steps):
+    folder, codes = outcomes
+    run = gradsift.load(folder / f"{scenario}.db")
+    assert (codes[scenario], run.status, run.steps) == (code, status, steps)
 
 
 def test_a_run_outside_the_main_thread_needs_no_handler():
@@ -57,3 +60,46 @@ def test_a_run_outside_the_main_thread_needs_no_handler():
     thread.start()
     thread.join()
     assert gradsift.load().steps == 3
+
+
+LOADS_THE_DASHBOARD = """
+import ctypes, importlib, pathlib, pkgutil, signal
+
+def handlers():
+    in_c = ctypes.pythonapi.PyOS_getsig
+    in_c.restype = ctypes.c_void_p
+    return [(signal.getsignal(one), in_c(int(one))) for one in signal.valid_signals()]
+
+# Python does not know of a handler that is set in C, so it could not put this one back.
+libc = ctypes.CDLL(None)
+libc.signal(int(signal.SIGTERM), libc.getpid)
+before = handlers()
+import gradsift
+for module in pkgutil.walk_packages(gradsift.__path__, "gradsift."):
+    if module.name.startswith(("gradsift.dashboard", "gradsift.cli")):
+        importlib.import_module(module.name)
+        assert handlers() == before, module.name
+gradsift.dashboard.server.create_app(pathlib.Path("runs.db"))
+assert handlers() == before, "create_app"
+"""
+
+
+def test_importing_and_creating_the_dashboard_changes_no_signal_handler():
+    command = [sys.executable, "-c", LOADS_THE_DASHBOARD]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, KILLED), (signal.SIGINT, 0)])
+def test_a_signal_stops_the_dashboard(number, code):
+    command = [sys.executable, "-m", "gradsift", "dashboard", "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            said = next(line for line in server.stderr if "the dashboard is at" in line)
+            address = re.search(r"http://127\.0\.0\.1:\d+", said).group()
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            direct.open(f"{address}/api/health", timeout=120).close()
+            server.send_signal(number)
+            assert (server.communicate(timeout=120)[1], server.returncode) == ("", code)
+        finally:
+            server.kill()

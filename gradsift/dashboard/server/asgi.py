@@ -8,6 +8,7 @@ import gc
 import os
 import secrets
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 from a2wsgi import WSGIMiddleware
@@ -30,8 +31,11 @@ def create_app(
     app = FastAPI(openapi_url=None)
     # An app of its own, or an unknown /api path would fall through to Dash and answer 200.
     app.mount("/api", create_api(library, links))
+    # On the main thread, making a Dash app replaces the process's SIGINT and SIGTERM handlers.
+    with ThreadPoolExecutor(1) as other_thread:
+        dash_app = other_thread.submit(create_dash, library, links).result()
     # Under a2wsgi callbacks run in threads, so a slow one does not block the API.
-    app.mount("/", WSGIMiddleware(create_dash(library, links).server))  # type: ignore[arg-type]
+    app.mount("/", WSGIMiddleware(dash_app.server))  # type: ignore[arg-type]
     # For tunnels. The lightest level, as most readers are on this machine.
     app.add_middleware(GZipMiddleware, minimum_size=20_000, compresslevel=1)
     app.add_middleware(AccessMiddleware, local_only=local_only, token=token, root=root)
@@ -53,7 +57,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def serve(db: Database, listener: socket.socket, page: str = "/", root: str = "") -> None:
-    """Serve until Ctrl-C."""
+    """Serve until Ctrl-C or SIGTERM."""
     host, port = listener.getsockname()[:2]
     given = os.environ.get("GRADSIFT_TOKEN", "").strip()
     made = None if given or is_loopback(host) else secrets.token_urlsafe(24)
