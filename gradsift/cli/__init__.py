@@ -46,7 +46,10 @@ def _options(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Find the backward work that your training does not need, skip it, and check the saving."""
+    """Find what is wrong with a PyTorch training run, and make it faster.
+
+    Start with `gradsift run train.py` and then `gradsift report`, or try `gradsift demo`.
+    """
 
 
 def main() -> None:
@@ -56,8 +59,8 @@ def main() -> None:
     try:
         try:
             app(prog_name="gradsift")
-        except run.Handover as handover:
-            start = handover.start
+        except run.StartScript as request:
+            start = request.start
         else:
             return
         start()

@@ -37,7 +37,9 @@ def runs(db: Db = None, json: Json = False) -> None:
         )
 
 
-def delete(run: Annotated[str, typer.Argument(help="An id or a name.")], db: Db = None) -> None:
+def delete(
+    run: Annotated[str, typer.Argument(help="The run's id or name.")], db: Db = None
+) -> None:
     """Remove one run from the database."""
     info = delete_run(locate(db), run)
     printing.line(f"Deleted run {info.id} ({info.name}).")
@@ -48,11 +50,14 @@ def report(
     run: Run = None,
     json: Json = False,
     html: Annotated[
-        Path | None, typer.Option("--html", metavar="FILE", help="Write one offline page to share.")
+        Path | None,
+        typer.Option(
+            "--html", metavar="FILE", help="Write the report as one HTML file that works offline."
+        ),
     ] = None,
     force: Force = False,
 ) -> None:
-    """Show a run's verdict, its findings and its costliest layers."""
+    """Show a run's problems, timings and possible savings."""
     path = locate(db)
     data = read_run(path, run)
     if html is not None:
@@ -67,14 +72,18 @@ def report(
 
 def export(
     table: Annotated[
-        str, typer.Option("--table", help=f"One of {', '.join(tables.TABLE_NAMES)}.")
+        str,
+        typer.Option(
+            "--table", help=f"The table to write: one of {', '.join(tables.TABLE_NAMES)}."
+        ),
     ] = "gradients",
     format: Annotated[
         Literal["csv", "json"] | None,
-        typer.Option("--format", help="Default: by the file's extension, or csv."),
+        typer.Option("--format", help="The file format. Default: by the file's extension, or csv."),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", help="Default: standard output.")
+        Path | None,
+        typer.Option("-o", "--output", help="The file to write. Default: standard output."),
     ] = None,
     db: Db = None,
     run: Run = None,
@@ -89,7 +98,7 @@ def export(
     if output is None:
         sys.stdout.write(text)
         return
-    _write(output, text, path, f"the {table} of run {data.info.id}", force)
+    _write(output, text, path, f"the {table} table of run {data.info.id}", force)
 
 
 def _write(file: Path, text: str, db: Database, what: str, force: bool) -> None:

@@ -14,45 +14,67 @@ from gradsift.records import Mode
 
 
 def compare(
-    a: Annotated[str, typer.Argument(help="The baseline's id or name.")],
+    a: Annotated[
+        str, typer.Argument(help="The id or name of the baseline, a run without a policy.")
+    ],
     b: Annotated[str, typer.Argument(help="The id or name of the run with the policy.")],
     control: Annotated[
         str | None,
-        typer.Option("--control", metavar="RUN", help="A plain run that took as long as B."),
+        typer.Option(
+            "--control",
+            metavar="RUN",
+            help="A run without a policy, shortened to take as long as B. A policy is only "
+            "worth using if it beats this run.",
+        ),
     ] = None,
     metric: Annotated[
         str | None,
-        typer.Option("--metric", help="The logged name to judge by. Default: a loss."),
+        typer.Option(
+            "--metric", help="The logged metric that measures quality. Default: a logged loss."
+        ),
     ] = None,
     mode: Annotated[
-        Mode | None, typer.Option("--mode", help="Whether less or more is better. Default: min.")
+        Mode | None,
+        typer.Option(
+            "--mode", help="Whether a lower (min) or a higher (max) metric is better. Default: min."
+        ),
     ] = None,
     target: Annotated[
         float | None,
-        typer.Option("--target", help="The quality to time. Default: the best that all reach."),
+        typer.Option(
+            "--target",
+            help="Report how long each run took to reach this value of the metric. "
+            "Default: the best value that all of them reach.",
+        ),
     ] = None,
     db: Db = None,
     json: Json = False,
 ) -> None:
-    """Compare a policy with its baseline: time, quality, and whether it beats a shorter run."""
+    """Compare a run that used a policy with one that did not.
+
+    This shows the time saved, the change in quality, and whether the policy did better than simply
+    training for fewer steps.
+    """
     found = api.compare(db, a, b, control, metric, mode, target)
     if json:
         printing.as_json(found)
         return
-    arms = [arm for arm in (found.a, found.b, found.control) if arm is not None]
-    finals = {name: [arm.metrics.get(name) for arm in arms] for one in arms for name in one.metrics}
+    sides = [side for side in (found.a, found.b, found.control) if side is not None]
+    finals = {
+        name: [side.metrics.get(name) for side in sides] for one in sides for name in one.metrics
+    }
     if found.metric is not None:
-        finals[found.metric] = [arm.quality for arm in arms]
+        finals[found.metric] = [side.quality for side in sides]
     rows: list[tuple[object, ...]] = [
-        ("steps", *(arm.steps for arm in arms)),
-        ("time, s", *(f"{arm.seconds:.1f}" for arm in arms)),
-        ("a step, ms", *(f"{arm.step_ms:.2f}" for arm in arms)),
+        ("steps", *(side.steps for side in sides)),
+        ("time (s)", *(f"{side.seconds:.1f}" for side in sides)),
+        ("time per step (ms)", *(f"{side.step_ms:.2f}" for side in sides)),
         *((f"final {name}", *(number(v, ".4g") for v in row)) for name, row in finals.items()),
     ]
     if found.target is not None:
-        times = (number(arm.seconds_to_target, ".1f") for arm in arms)
-        rows.append((f"time to {found.target_metric} {found.target:.4g}, s", *times))
-    headings = [f"{arm.id} ({arm.name})" for arm in arms]
+        times = (number(side.seconds_to_target, ".1f") for side in sides)
+        rows.append((f"time to reach {found.target_metric} {found.target:.4g} (s)", *times))
+    headings = [f"{side.id} ({side.name})" for side in sides]
     if len(found.a.runs) > 1:
         headings = [
             f"{role} ({len(found.a.runs)} seeds)" for role in ("baseline", "policy", "control")

@@ -20,18 +20,25 @@ if TYPE_CHECKING:
 
 _STAGES = {
     "profile": "1/3 Profiling a small {} on Python's language reference",
-    "pair": "2/3 Training twice, in turns: the plain baseline, and with the recommended policy",
-    "control": "3/3 Training the control: plain, for as many steps as fit in the policy's time",
+    "pair": "2/3 Training it twice, in turns: without a policy (the baseline), and with the "
+    "recommended one",
+    "control": "3/3 Training the control: a shorter run without a policy that takes as long as "
+    "the run with it",
 }
 
 
 def demo(
     workload: Annotated[
         Literal["gpt", "gru"],
-        typer.Option("--workload", case_sensitive=False, help="gru shows Highway-BP."),
+        typer.Option(
+            "--workload",
+            case_sensitive=False,
+            help="The model to train. gpt shows layer skipping, and gru shows Highway-BP, "
+            "a faster backward pass for recurrent layers.",
+        ),
     ] = "gpt",
     quick: Annotated[
-        bool, typer.Option("--quick", help="A smaller model and fewer steps.")
+        bool, typer.Option("--quick", help="Use a smaller model and fewer steps.")
     ] = False,
     no_serve: Annotated[
         bool, typer.Option("--no-serve", help="End without serving the dashboard.")
@@ -41,7 +48,11 @@ def demo(
     port: Port = 8050,
     json: Json = False,
 ) -> None:
-    """Profile a small language model, apply the recommended policy, and compare the runs."""
+    """Try gradsift on a small language model.
+
+    This profiles the model, trains it with and without the recommended policy, compares the runs,
+    and serves the dashboard.
+    """
     path = locate(db)
     with contextlib.ExitStack() as stack:
         if not no_serve:
@@ -88,26 +99,25 @@ def _print_result(result: Result, quick: bool) -> None:
     runs = {"baseline": result.baseline, "policy": result.policy, "control": result.control}
     printing.line()
     printing.table(
-        ["", "run", "steps", "time, s", "held-out loss"],
+        ["", "run", "steps", "time (s)", "held-out loss"],
         [
             (stage, run.id, run.steps, f"{run.seconds:.1f}", f"{run.metrics[HELD_OUT]:.3f}")
             for stage, run in runs.items()
         ],
     )
     printing.line(
-        f"\nTime saved: predicted {result.predicted_saving:.1%}, "
-        f"measured {result.measured_saving:.1%}.",
+        f"\nThe predicted saving was {result.predicted_saving:.1%} of training time, and the "
+        f"measured saving is {result.measured_saving:.1%}.",
         "bold",
     )
-    gap = result.policy.metrics[HELD_OUT] - result.control.metrics[HELD_OUT]
-    if gap < 0:
-        printing.line(
-            f"On this one seed the policy paid: its loss is {-gap:.3f} under the control's."
-        )
-    else:
-        printing.line(
-            f"On this one seed the policy did not pay: its loss is {gap:.3f} over the control's."
-        )
+    difference = result.policy.metrics[HELD_OUT] - result.control.metrics[HELD_OUT]
+    outcome, direction = ("beat", "lower") if difference < 0 else ("did not beat", "higher")
+    printing.line(
+        f"With this one seed, the policy {outcome} simply training for fewer steps: its held-out "
+        f"loss is {abs(difference):.3f} {direction} than the control's."
+    )
     if quick:
-        printing.line("Runs this short show the loop, but are noisy. Leave out --quick to judge.")
+        printing.line(
+            "Runs this short are too noisy to judge the policy by. For that, leave out --quick."
+        )
     printing.line(f"The policy is in {result.policy_file}.")

@@ -13,19 +13,26 @@ Db = Annotated[
     typer.Option(
         "--db",
         metavar="PATH",
-        help="A file, or an SQLite or PostgreSQL URL. Default: $GRADSIFT_DB, or gradsift.db.",
+        help="The database of runs: a file, or an SQLite or PostgreSQL URL. "
+        "Default: $GRADSIFT_DB, or gradsift.db.",
     ),
 ]
 Run = Annotated[
-    str | None, typer.Option("--run", metavar="RUN", help="An id or a name. Default: the latest.")
+    str | None,
+    typer.Option("--run", metavar="RUN", help="The run's id or name. Default: the latest."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
 TotalSteps = Annotated[
     int | None,
     typer.Option(
-        "--total-steps", min=1, max=MAX_STEPS, help="The length of the whole training run."
+        "--total-steps",
+        min=1,
+        max=MAX_STEPS,
+        help="The number of optimizer steps in the whole training run.",
     ),
 ]
 Host = Annotated[str, typer.Option("--host", help="The address to listen on.")]
-Port = Annotated[int, typer.Option("--port", min=0, max=65535, help="0 picks a free port.")]
+Port = Annotated[
+    int, typer.Option("--port", min=0, max=65535, help="The port to listen on. 0 picks a free one.")
+]

@@ -35,7 +35,7 @@ def line(text: str = "", style: str = "") -> None:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, text: int = 1) -> None:
     """The first `text` columns are aligned left, and the others right."""
-    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for position, heading in enumerate(headings):
         grid.add_column(
             _text(heading), justify="left" if position < text else "right", overflow="fold"

@@ -5,13 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradsift.advisor import Report
+from gradsift.advisor.findings import check_of
 from gradsift.advisor.recommendation.choice import Weighed
 from gradsift.cli.printing import line, number, table
-from gradsift.records import label, some_of
+from gradsift.records import Finding, label, some_of
 
 _LAYERS_SHOWN = 10
 _KERNELS_SHOWN = 5
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
+_LAYER_COLUMNS = """\
+cosine: how similar the gradient is to the previous step's, from -1 to 1.
+update ratio: the norm of a step's weight change, over the weights' norm.
+loss decrease: the layer's estimated share of the decrease in the loss.
+redundancy: 0% if that share is at least the layer's share of backward time,
+  rising to 100% if the layer does not lower the loss at all."""
 
 
 def print_report(report: Report) -> None:
@@ -23,18 +30,13 @@ def print_report(report: Report) -> None:
     line(f"\n{report.verdict}\n", "bold")
     if time := report.time:
         parts = ", ".join(f"{name} {ms:.1f} ms" for name, ms in time.parts().items())
-        line(f"A step takes {time.step_ms:.1f} ms: {parts}.")
+        line(f"A typical step takes {time.step_ms:.1f} ms, including {parts}.")
         if time.backward_ms and time.unplaced_ms is not None:
             share = time.unplaced_ms / time.backward_ms
-            line(f"Of the backward time, {share:.1%} is unplaced: in no module.")
-        line(f"gradsift itself added {time.overhead:.1%}.")
+            line(f"{share:.1%} of the backward pass is spent outside any module, as in the loss.")
+        line(f"gradsift itself added {time.overhead:.1%} to the run's time.")
     for finding in report.findings:
-        where = f" in {some_of(finding.layers)}" if finding.layers else ""
-        heading = f"\n{finding.severity}: {finding.kind}{where}, from step {finding.first_step}"
-        if finding.time_at_stake is not None:
-            heading += f", up to {finding.time_at_stake:.0%} of the time at stake"
-        line(heading, _STYLES[finding.severity])
-        line(f"{finding.evidence} {finding.advice}")
+        _print_finding(finding)
     if report.highway is not None and report.highway.sentence not in report.notes:
         line(f"\n{report.highway.sentence}")
     for note in report.notes:
@@ -60,13 +62,32 @@ def print_weighed(weighed: Sequence[Weighed]) -> None:
         )
 
 
+def _print_finding(finding: Finding) -> None:
+    heading = f"{finding.severity}: {check_of(finding).title} [{finding.kind}]"
+    line(f"\n{heading}, from step {finding.first_step}", _STYLES[finding.severity])
+    if finding.layers:
+        line(f"Layers: {some_of(finding.layers)}")
+    line(finding.evidence)
+    line(finding.advice)
+    if finding.time_at_stake is not None:
+        line(f"Fixing this could save at most {finding.time_at_stake:.0%} of training time.")
+
+
 def _print_layers(report: Report) -> None:
     costliest = sorted(report.layers, key=lambda s: (-(s.backward_ms or 0), -(s.grad_norm or 0)))
     if not costliest:
         return
-    line()
+    line("\nLayers, with the slowest backward pass first", "bold")
     table(
-        ["layer", "backward ms", "norm", "cosine", "update ratio", "progress", "redundancy"],
+        [
+            "layer",
+            "backward\n(ms)",
+            "gradient\nnorm",
+            "cosine",
+            "update\nratio",
+            "loss\ndecrease",
+            "redundancy",
+        ],
         [
             (
                 label(s.layer),
@@ -81,14 +102,15 @@ def _print_layers(report: Report) -> None:
         ],
     )
     if len(costliest) > _LAYERS_SHOWN:
-        line(f"The {_LAYERS_SHOWN} costliest of {len(costliest)} layers; --json has all.")
+        line(f"These are {_LAYERS_SHOWN} of {len(costliest)} layers. Use --json to see them all.")
+    line(f"\n{_LAYER_COLUMNS}")
 
 
 def _print_kernels(report: Report) -> None:
     if report.kernels:
-        line()
+        line("\nModules with the slowest backward kernels", "bold")
         table(
-            ["module", "costliest backward kernel", "bound by", "all its kernels, ms"],
+            ["module", "slowest kernel", "limited by", "all its kernels (ms)"],
             [
                 (label(k.layer), k.costliest, k.bound or "–", f"{k.total_ms:.2f}")
                 for k in report.kernels[:_KERNELS_SHOWN]

@@ -19,8 +19,8 @@ from gradsift.store import catalogue, locate
 SETTINGS = {"allow_interspersed_args": False}
 
 
-class Handover(BaseException):
-    """Carries the script out of the command-line library, which would catch its Ctrl-C."""
+class StartScript(BaseException):
+    """Raised to have `main` start the user's script outside Typer, which would catch Ctrl-C."""
 
     def __init__(self, start: Callable[[], None]) -> None:
         self.start = start
@@ -28,23 +28,36 @@ class Handover(BaseException):
 
 def run(
     script: Annotated[Path, typer.Argument(help="A Python file that trains a model.")],
-    arguments: Annotated[list[str] | None, typer.Argument(help="The script's own.")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(help="Arguments for the script.")] = None,
     policy: Annotated[
-        Path | None, typer.Option("--policy", help="Apply this policy instead of profiling.")
+        Path | None,
+        typer.Option("--policy", help="Train with this policy file instead of profiling."),
     ] = None,
     total_steps: TotalSteps = None,
     start_step: Annotated[
-        int, typer.Option("--start-step", min=0, help="The first step, when the script resumes.")
+        int,
+        typer.Option(
+            "--start-step", min=0, help="The step at which the script starts, if it resumes."
+        ),
     ] = 0,
-    steps: Annotated[int, typer.Option("--steps", min=1, help="How many to profile.")] = 1000,
+    steps: Annotated[
+        int, typer.Option("--steps", min=1, help="How many optimizer steps to profile.")
+    ] = 1000,
     model: Annotated[
         list[str] | None,
-        typer.Option("--model", metavar="VARIABLE", help="Which model, if the script has several."),
+        typer.Option(
+            "--model",
+            metavar="VARIABLE",
+            help="The variable that holds the model, if the script has several.",
+        ),
     ] = None,
     name: Annotated[str | None, typer.Option("--name", help="A name for the run.")] = None,
     db: Db = None,
 ) -> None:
-    """Profile an unedited script, or apply a policy to it. Options go before the script's name."""
+    """Profile a training script, or apply a policy to it.
+
+    The script needs no edits. Put gradsift's options before its name, and its own after it.
+    """
     from gradsift.integrations._script import Script
 
     if not (script := user_path(script)).is_file():
@@ -52,9 +65,9 @@ def run(
     chosen, path = None if policy is None else Policy.load(policy), locate(db)
     if chosen is not None and total_steps is None and uses_shares(chosen):
         raise GradsiftError(
-            f"{policy} counts in shares of the run. Pass --total-steps, the number of optimizer "
-            "steps in the whole run, before the script's name."
+            f"{policy} gives some steps as a share of the run, so gradsift needs the run's length. "
+            "Pass --total-steps, the number of optimizer steps, before the script's name."
         )
     catalogue(path)  # A database that cannot be used is refused before the script starts.
     options = chosen, path, name, steps, total_steps, start_step, model or ()
-    raise Handover(Script(script, arguments or (), *options).run)
+    raise StartScript(Script(script, arguments or (), *options).run)

@@ -20,7 +20,11 @@ def dashboard(
         str, typer.Option("--root-path", help="The path prefix that a proxy serves it under.")
     ] = "",
 ) -> None:
-    """Serve the dashboard. Away from loopback it needs a token: $GRADSIFT_TOKEN, or its own."""
+    """Serve the dashboard, to browse the stored runs.
+
+    If --host makes it reachable from other machines, visitors need a token. Set $GRADSIFT_TOKEN,
+    or gradsift makes one and prints it.
+    """
     path = locate(db)
     catalogue(path)  # A database that cannot be read is refused here, not in the browser.
     # Imported late, as most commands need no web package.
@@ -29,6 +33,6 @@ def dashboard(
 
     root = checked_root(root_path)
     if is_absent(path):
-        say(f"there is no database at {path} yet. Its runs will show once one starts.")
+        say(f"there is no database at {path} yet. Runs will appear as soon as one starts.")
     with listen(host, port) as listener:
         serve(path, listener, root=root)

@@ -28,11 +28,11 @@ _DRAW = """for (const place of document.querySelectorAll("[data-figure]")) {
 
 
 def report(data: RunData) -> str:
-    view, canvas = CachedRun(data), Canvas({}, Links(), offline=True)
+    run, canvas = CachedRun(data), Canvas({}, Links(), offline=True)
     content: list[Any] = [html.Div(widgets.run_title(data.info), className="run-title")]
     for page in RUN_PAGES.values():
         if page.offline and data.info.kind in page.kinds:
-            content += [html.H2(page.title, className="lead"), *page.draw(canvas, view)]
+            content += [html.H2(page.title, className="headline"), *page.draw(canvas, run)]
     style = (_ASSETS / "style.css").read_text("utf-8")
     slots = {
         "metas": _METAS,

@@ -1,4 +1,4 @@
-"""The stored runs as the pages see them: read once, topped up while live, and judged on demand."""
+"""The stored runs as the pages see them, cached between requests."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from gradsift.records import RunData, RunInfo
 from gradsift.store import Database, catalogue, pick, read_run
 
 # Enough for a trial of three seeds.
-_KEPT = 9
+_MAX_CACHED_RUNS = 9
 
 
 class CachedRun:
-    """One run at one moment. Each page works out only the parts that it shows."""
+    """One run at one moment, with the summaries that pages show, each computed on first use."""
 
     def __init__(self, data: RunData) -> None:
         self.data = data
@@ -59,45 +59,47 @@ class CachedRun:
 
 
 class RunCache:
+    """Keeps the recently viewed runs in memory, and reads only what is new in a live one."""
+
     def __init__(self, db: Database) -> None:
         self.db = db
         self._lock = threading.Lock()
-        # Each with the run's mark when it was read.
-        self._views: OrderedDict[int, tuple[Hashable, CachedRun]] = OrderedDict()
+        # Each with the run's version when it was read.
+        self._runs: OrderedDict[int, tuple[Hashable, CachedRun]] = OrderedDict()
         self._verdicts: dict[int, tuple[Hashable, str]] = {}
-        self._marks: dict[RunInfo, Hashable] = {}
+        self._versions: dict[RunInfo, Hashable] = {}
 
     def runs(self) -> list[RunInfo]:
         """Oldest first. A database that does not exist yet has none."""
-        self._marks = marks = catalogue(self.db)
-        return list(marks)
+        self._versions = versions = catalogue(self.db)
+        return list(versions)
 
     def view(self, run: int | str) -> CachedRun:
-        marks = catalogue(self.db)
-        info = pick(list(marks), run, None, self.db)
+        versions = catalogue(self.db)
+        info = pick(list(versions), run, None, self.db)
         with self._lock:
-            mark, view = self._views.get(info.id, (None, None))
-            if view is None or mark != marks[info]:
+            version, view = self._runs.get(info.id, (None, None))
+            if view is None or version != versions[info]:
                 view = CachedRun(read_run(self.db, info.id, known=view.data if view else None))
-            self._views[info.id] = (marks[info], view)
-            self._views.move_to_end(info.id)
-            if len(self._views) > _KEPT:
-                self._views.popitem(last=False)
+            self._runs[info.id] = (versions[info], view)
+            self._runs.move_to_end(info.id)
+            if len(self._runs) > _MAX_CACHED_RUNS:
+                self._runs.popitem(last=False)
             return view
 
     def read(self, run: int | str) -> RunData:
         return self.view(run).data
 
-    def known_verdict(self, info: RunInfo) -> tuple[str | None, bool]:
-        """The last one that was worked out, and whether it still stands."""
-        mark, verdict = self._verdicts.get(info.id, (None, None))
-        return verdict, verdict is not None and mark == self._marks.get(info)
+    def cached_verdict(self, info: RunInfo) -> tuple[str | None, bool]:
+        """The verdict that was last computed for a run, and whether it is still current."""
+        version, verdict = self._verdicts.get(info.id, (None, None))
+        return verdict, verdict is not None and version == self._versions.get(info)
 
-    def judge(self, info: RunInfo) -> str:
-        mark = self._marks.get(info)
+    def compute_verdict(self, info: RunInfo) -> str:
+        version = self._versions.get(info)
         try:
             verdict = self.view(info.id).report.verdict
         except GradsiftError as error:
             verdict = str(error)
-        self._verdicts[info.id] = (mark, verdict)
+        self._verdicts[info.id] = (version, verdict)
         return verdict

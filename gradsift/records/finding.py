@@ -10,6 +10,8 @@ Severity = Literal["error", "warning", "info"]
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem or an opportunity in a run, with its evidence and what to try."""
+
     kind: str
     severity: Severity
     layers: tuple[str, ...]

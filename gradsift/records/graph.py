@@ -1,4 +1,4 @@
-"""The timed backward graph, on which a policy is priced."""
+"""The timed backward graph, from which a policy's saving is predicted."""
 
 from __future__ import annotations
 

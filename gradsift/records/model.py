@@ -19,7 +19,7 @@ def ancestors(name: str) -> Iterator[str]:
 
 def label(layer: str | None) -> str:
     """A layer's name for people. The root module's own is empty, and None is no module."""
-    return "(unplaced)" if layer is None else layer or "(model)"
+    return "(no module)" if layer is None else layer or "(model)"
 
 
 def some_of(layers: Sequence[str], most: int = 4) -> str:
@@ -30,6 +30,8 @@ def some_of(layers: Sequence[str], most: int = 4) -> str:
 
 @dataclass(frozen=True)
 class Parameter:
+    """What gradsift knows of one of the model's parameters, apart from its values."""
+
     name: str
     size: int
     #: It requires a gradient and an optimizer holds it.
@@ -64,6 +66,8 @@ class Branch:
 
 @dataclass(frozen=True)
 class Model:
+    """A model's structure, by which stored arrays are read and policies are resolved."""
+
     name: str
     parameters: tuple[Parameter, ...]
     #: Every module's name, in `named_modules()` order.
@@ -76,7 +80,7 @@ class Model:
     unfused: tuple[str, ...] = ()
     #: The `nn.GRU` and `nn.LSTM` modules.
     recurrent: tuple[str, ...] = ()
-    #: The module that ends each residual join's branch, whether or not that can be dropped.
+    #: The module that ends each residual branch, whether or not that can be dropped.
     #: None until a backward pass has been seen.
     joins: tuple[str, ...] | None = None
     #: Each module's class.

@@ -12,7 +12,7 @@ SCOPES = ("model", "branches")
 
 
 class Level(NamedTuple):
-    """How far Highway-BP goes."""
+    """One setting of Highway-BP, which says how much of the true gradient it keeps."""
 
     #: The most costly Jacobians that a path may cross. None for all of them.
     k: int | None = None
@@ -46,7 +46,7 @@ class PassTimes(NamedTuple):
 class Probe:
     """How close Highway-BP came to the true gradient of one backward pass."""
 
-    #: Through residual joins, or through a recurrent layer's steps.
+    #: Through residual connections, or through a recurrent layer's steps.
     along: Literal["depth", "time"]
     #: How many of those the longest path passes. From this k on, the gradient is exact.
     length: int

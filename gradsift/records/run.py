@@ -19,6 +19,8 @@ Status = Literal["running", "finished", "failed", "interrupted", "lost"]
 
 @dataclass(frozen=True)
 class RunInfo:
+    """A run's entry in the list of runs: what it is and how far it got."""
+
     id: int
     name: str
     kind: RunKind

@@ -14,7 +14,10 @@ Integers = NDArray[np.int64]
 
 
 class Row(NamedTuple):
-    """One series at one step. A NaN is a value; what was not measured is flagged apart."""
+    """One series at one step.
+
+    A NaN is a value, so what was not measured is flagged apart.
+    """
 
     values: Floats
     measured: Flags
@@ -30,7 +33,10 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Series:
-    """Rows stacked over steps. `values` is NaN wherever `measured` is false."""
+    """One quantity over a run, by step and by parameter, module or layer.
+
+    `values` is NaN wherever `measured` is false.
+    """
 
     steps: Integers
     values: Floats

@@ -10,6 +10,8 @@ from gradsift.records.series import Flags, Row
 
 
 class Step(NamedTuple):
+    """One training step's times and settings: a row of the `steps` table."""
+
     step: int
     #: From the end of the previous update to the end of this one, without evaluation.
     wall_ms: float
@@ -40,6 +42,8 @@ class Step(NamedTuple):
 
 
 class Kernel(NamedTuple):
+    """One kernel's backward work for one layer in one step: a row of the `kernels` table."""
+
     step: int
     #: None for work outside every module, such as the loss.
     layer: str | None
@@ -51,12 +55,16 @@ class Kernel(NamedTuple):
 
 
 class Metric(NamedTuple):
+    """A value that the training loop logged, such as the loss."""
+
     step: int
     name: str
     value: float
 
 
 class Skip(NamedTuple):
+    """The modules that one rule skipped in one step."""
+
     step: int
     rule: str
     #: One flag for each of `Model.modules`.

@@ -9,6 +9,8 @@ Mode = Literal["min", "max"]
 
 
 class Score(NamedTuple):
+    """One run's final value of the metric that a trial is judged by."""
+
     run: int
     value: float
 

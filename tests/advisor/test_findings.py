@@ -1,4 +1,4 @@
-"""Each fault is planted in a real run, and healthy runs raise no alarm."""
+"""Each fault is planted in a real run, and healthy runs have no warning."""
 
 import dataclasses
 import functools
@@ -25,26 +25,26 @@ def findings():
     return advisor.report(read_run(locate(None))).findings
 
 
-def watch(case, model, optimizer, steps=31, before=lambda step: None):
+def profile(case, model, optimizer, steps=31, before=lambda step: None):
     with gradsift.profile(model, optimizer):
         for step in range(steps):
             before(step)
             zoo.train(case, model, optimizer, 1)
 
 
-def the(kind):
+def only_finding(kind):
     [found] = [finding for finding in findings() if finding.kind == kind]
     assert found.evidence and found.advice
     return found.severity, found.layers, found.first_step
 
 
-def alarms():
+def warnings_and_errors():
     return [finding for finding in findings() if finding.severity != "info"]
 
 
 @pytest.mark.parametrize("name", ZOO)
 @pytest.mark.parametrize("recipe", ["adam", "sgd", "warm-up"])
-def test_healthy_runs_raise_no_alarm(name, recipe):
+def test_healthy_runs_have_no_warning_or_error(name, recipe):
     case, model, optimizer = zoo.start(name, lr=3e-3)
     if recipe == "sgd":
         optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
@@ -53,8 +53,8 @@ def test_healthy_runs_raise_no_alarm(name, recipe):
         if recipe == "warm-up":
             optimizer.param_groups[0]["lr"] = 1e-3 * step / 500
 
-    watch(case, model, optimizer, 61, warm_up)
-    assert alarms() == []
+    profile(case, model, optimizer, 61, warm_up)
+    assert warnings_and_errors() == []
 
 
 @pytest.mark.parametrize("name", ["resnet", "pre_ln"])
@@ -63,27 +63,27 @@ def test_branches_that_start_at_zero_are_normal(name):
     for branch in case.branches:
         for parameter in model.get_submodule(branch).parameters():
             nn.init.zeros_(parameter)
-    watch(
+    profile(
         case,
         model,
         optimizer,
         before=lambda n: optimizer.param_groups[0].update(lr=1e-4 * min(n, 10)),
     )
-    assert alarms() == []
+    assert warnings_and_errors() == []
 
 
 def test_a_key_bias_with_no_true_gradient_is_normal():
     case, model, _ = zoo.start("bert")
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name.endswith("bias"))
-    watch(case, model, torch.optim.Adam(p for p in model.parameters() if p.requires_grad))
-    assert alarms() == []
+    profile(case, model, torch.optim.Adam(p for p in model.parameters() if p.requires_grad))
+    assert warnings_and_errors() == []
 
 
 @pytest.mark.parametrize("name", ["scaler", "scaler_fused"])
 def test_a_scalers_overflow_is_normal(name):
     test_loops.go(name, "standard")
-    assert alarms() == []
+    assert warnings_and_errors() == []
 
 
 @pytest.mark.parametrize("clip", [False, True])
@@ -98,7 +98,7 @@ def test_exploding(clip):
             if clip:
                 nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
-    assert the("exploding") == ("warning", ("2",), 12)
+    assert only_finding("exploding") == ("warning", ("2",), 12)
 
 
 def test_vanishing():
@@ -108,8 +108,8 @@ def test_vanishing():
 
     case = ModelCase(sigmoids, zoo.vectors)
     model = case.new()
-    watch(case, model, torch.optim.SGD(model.parameters(), 0.01))
-    severity, layers, first_step = the("vanishing")
+    profile(case, model, torch.optim.SGD(model.parameters(), 0.01))
+    severity, layers, first_step = only_finding("vanishing")
     assert (severity, layers[:3], first_step) == ("warning", ("0", "2", "4"), 0)
     assert "20" not in layers
 
@@ -117,15 +117,19 @@ def test_vanishing():
 def test_dead():
     case, model, optimizer = zoo.start("resnet")
     kill = model.blocks[1].bn1.bias.data.fill_
-    watch(case, model, optimizer, before=lambda step: step == 7 and kill(-100))
-    assert the("dead") == ("warning", ("blocks.1.conv1", "blocks.1.bn1", "blocks.1.conv2"), 7)
+    profile(case, model, optimizer, before=lambda step: step == 7 and kill(-100))
+    assert only_finding("dead") == (
+        "warning",
+        ("blocks.1.conv1", "blocks.1.bn1", "blocks.1.conv2"),
+        7,
+    )
 
 
 def test_no_gradient():
     case, model, optimizer = zoo.start("mlp")
     model[1].register_forward_hook(lambda module, args, output: output.detach())
-    watch(case, model, optimizer)
-    assert the("no_gradient") == ("warning", ("0",), 0)
+    profile(case, model, optimizer)
+    assert only_finding("no_gradient") == ("warning", ("0",), 0)
 
 
 def test_not_in_optimizer_but_not_for_layers_that_are_frozen_or_added_later():
@@ -133,34 +137,36 @@ def test_not_in_optimizer_but_not_for_layers_that_are_frozen_or_added_later():
     model.blocks[0].requires_grad_(False)
     optimizer = torch.optim.Adam(model.blocks.parameters())
     late = {"params": model.stem.parameters()}
-    watch(case, model, optimizer, before=lambda step: step == 5 and optimizer.add_param_group(late))
-    assert the("not_in_optimizer") == ("warning", ("head",), 0)
-    assert len(alarms()) == 1
+    profile(
+        case, model, optimizer, before=lambda step: step == 5 and optimizer.add_param_group(late)
+    )
+    assert only_finding("not_in_optimizer") == ("warning", ("head",), 0)
+    assert len(warnings_and_errors()) == 1
 
 
-def with_rate(lr):
+def profile_with_middle_layer_rate(lr):
     case, model, _ = zoo.start("mlp")
-    rest = [*model[0].parameters(), *model[4].parameters()]
-    groups = [{"params": rest}, {"params": model[2].parameters(), "lr": lr}]
-    watch(case, model, torch.optim.Adam(groups))
+    others = [*model[0].parameters(), *model[4].parameters()]
+    groups = [{"params": others}, {"params": model[2].parameters(), "lr": lr}]
+    profile(case, model, torch.optim.Adam(groups))
 
 
 @pytest.mark.parametrize(("lr", "severity"), [(1e-6, "info"), (0.0, "warning")])
 def test_not_updating(lr, severity):
-    with_rate(lr)
-    assert the("not_updating") == (severity, ("2",), 0)
+    profile_with_middle_layer_rate(lr)
+    assert only_finding("not_updating") == (severity, ("2",), 0)
 
 
 def test_not_updating_because_bfloat16_rounds_the_updates_away():
     model = ZOO["mlp"].new().bfloat16()
-    watch(ZOO["mlp"], model, torch.optim.AdamW(model.parameters(), 1e-5))
-    assert the("not_updating") == ("warning", ("0", "2", "4"), 0)
-    assert "rounded away" in alarms()[0].evidence
+    profile(ZOO["mlp"], model, torch.optim.AdamW(model.parameters(), 1e-5))
+    assert only_finding("not_updating") == ("warning", ("0", "2", "4"), 0)
+    assert "rounded away" in warnings_and_errors()[0].evidence
 
 
 def test_update_too_large():
-    with_rate(0.5)
-    assert the("update_too_large") == ("warning", ("2",), 0)
+    profile_with_middle_layer_rate(0.5)
+    assert only_finding("update_too_large") == ("warning", ("2",), 0)
 
 
 @pytest.mark.parametrize(
@@ -174,7 +180,7 @@ def test_full_batch_descent_repeats_itself_or_overshoots(lr, kind, severity):
             optimizer.zero_grad()
             (model(torch.eye(4)) - 1).square().sum().div(2).backward()
             optimizer.step()
-    assert the(kind) == (severity, ("0",), 1)
+    assert only_finding(kind) == (severity, ("0",), 1)
     assert len({"redundant", "oscillating"} & {finding.kind for finding in findings()}) == 1
 
 
@@ -186,8 +192,8 @@ def test_similar_heads():
         attention.proj.weight.data.view(16, 4, 4),
     )
     inward[:, 1], outward[:, 1] = inward[:, 0], outward[:, 0]
-    watch(case, model, optimizer)
-    assert the("similar_heads") == ("info", ("blocks.1.attn",), 0)
+    profile(case, model, optimizer)
+    assert only_finding("similar_heads") == ("info", ("blocks.1.attn",), 0)
 
 
 def test_sparse():
@@ -195,8 +201,8 @@ def test_sparse():
         lambda: nn.Sequential(nn.Embedding(2000, 8), nn.Linear(8, zoo.VOCABULARY)), zoo.tokens
     )
     model = case.new()
-    watch(case, model, torch.optim.Adam(model.parameters()))
-    assert the("sparse") == ("info", ("0",), 0)
+    profile(case, model, torch.optim.Adam(model.parameters()))
+    assert only_finding("sparse") == ("info", ("0",), 0)
 
 
 @pytest.mark.parametrize("waiting_ms", [0, 100])
@@ -210,14 +216,14 @@ def test_costly_backward_and_input_bound(waiting_ms, monkeypatch):
             clock.now += waiting_ms / 1e3 * (step >= 4)
             F.mse_loss(model(torch.randn(4)), torch.ones(4)).backward()
             optimizer.step()
-    assert the("costly_backward") == ("info", ("1",), 2)
+    assert only_finding("costly_backward") == ("info", ("1",), 2)
     if waiting_ms:
-        assert the("input_bound") == ("info", (), 4)
+        assert only_finding("input_bound") == ("info", (), 4)
     else:
         assert "input_bound" not in [finding.kind for finding in findings()]
 
 
-def retimed(**columns):
+def findings_with_steps(**columns):
     data = read_run(locate(None))
     steps = [step._replace(wall_ms=100.0, overhead_ms=0.0, **columns) for step in data.steps]
     return advisor.report(dataclasses.replace(data, steps=steps)).findings
@@ -233,14 +239,18 @@ def retimed(**columns):
 )
 def test_slow_optimizer_needs_a_fused_form_that_is_not_in_use(make, slow):
     case, model, _ = zoo.start("mlp")
-    watch(case, model, make(model.parameters(), 1e-3))
-    stakes = [f.time_at_stake for f in retimed(optimizer_ms=30.0) if f.kind == "slow_optimizer"]
+    profile(case, model, make(model.parameters(), 1e-3))
+    stakes = [
+        f.time_at_stake
+        for f in findings_with_steps(optimizer_ms=30.0)
+        if f.kind == "slow_optimizer"
+    ]
     assert stakes == pytest.approx([0.3] * slow)
 
 
-def test_exact_wins_lead_the_information_by_the_time_at_stake():
-    watch(*zoo.start("mlp"))
-    found = retimed(optimizer_ms=10.0, data_ms=35.0, page_faults=9000, system_share=0.2)
+def test_info_findings_are_ordered_by_the_time_at_stake():
+    profile(*zoo.start("mlp"))
+    found = findings_with_steps(optimizer_ms=10.0, data_ms=35.0, page_faults=9000, system_share=0.2)
     assert [(f.kind, f.severity, round(f.time_at_stake, 3)) for f in found[:3]] == [
         ("input_bound", "info", 0.35),
         ("page_faults", "info", 0.2),
@@ -255,7 +265,7 @@ def test_page_faults_are_counted():
             pages.madvise(mmap.MADV_NOHUGEPAGE)
             pages[:: mmap.PAGESIZE] = bytes(3000 * [1])
 
-    watch(*zoo.start("mlp"), before=touch_fresh_pages)
+    profile(*zoo.start("mlp"), before=touch_fresh_pages)
     assert 3000 <= gradsift.load().frame("steps")["page_faults"].median() < 4000
 
 
@@ -264,8 +274,8 @@ def test_idle_branches():
     idle = list(model.blocks[1].parameters())
     for branch in case.branches[2:]:
         model.get_submodule(branch).weight.data *= 0.01
-    rest = [p for p in model.parameters() if all(p is not other for other in idle)]
-    watch(case, model, torch.optim.Adam([{"params": rest}, {"params": idle, "lr": 1e-6}], 1e-2))
+    others = [p for p in model.parameters() if all(p is not other for other in idle)]
+    profile(case, model, torch.optim.Adam([{"params": others}, {"params": idle, "lr": 1e-6}], 1e-2))
     data = evenly_timed(read_run(locate(None)))
     [found] = [f for f in advisor.report(data).findings if f.kind == "idle_branches"]
     assert (found.severity, found.layers) == ("info", case.branches[2:])

@@ -23,12 +23,12 @@ from tests import zoo
 
 
 @pytest.fixture(scope="module")
-def library(zoo_db):
+def cache(zoo_db):
     return RunCache(zoo_db)
 
 
-def charts(library, address):
-    drawn = router.draw(library, Links(), address)
+def charts(cache, address):
+    drawn = router.draw(cache, Links(), address)
     assert drawn.title not in ("Not found", "Nothing to show"), drawn.content
     return {name: part for (kind, name), part in drawn.canvas.parts.items() if kind == "chart"}
 
@@ -59,31 +59,31 @@ def test_thinning_a_line_keeps_its_peaks_its_dips_and_its_nans():
 
 
 @pytest.mark.parametrize("run", [1, 3, 5, 6])
-def test_every_figure_is_one_that_plotly_accepts(library, run):
+def test_every_figure_is_one_that_plotly_accepts(cache, run):
     for address in [*(f"/runs/{run}/{page}" for page in RUN_PAGES), f"/compare?a=2&b={run}"]:
-        for figure in charts(library, address).values():
+        for figure in charts(cache, address).values():
             assert go.Figure(figure).layout.height > 100
 
 
-def test_every_statistic_draws_in_execution_order_and_marks_its_threshold(library):
-    model = library.read(1).model
+def test_every_statistic_draws_in_execution_order_and_marks_its_threshold(cache):
+    model = cache.read(1).model
     for statistic in STATISTICS:
         address = f"/runs/1/redundancy?statistic={statistic.name}"
-        shades, _, *bars = charts(library, address)["heat-map"]["data"]
+        shades, _, *bars = charts(cache, address)["heat-map"]["data"]
         assert tuple(shades["y"]) == model.layers
         assert None not in [row[-1] for row in shades["z"]]
         marked = any("◂" in text for text in shades["colorbar"]["ticktext"])
         assert len(bars) == marked == (statistic.labels.threshold is not None)
 
 
-def test_a_group_has_the_norm_of_its_members(library):
-    data = library.read(1)
+def test_a_group_has_the_norm_of_its_members(cache):
+    data = cache.read(1)
     assert list(groups(data.model, data.model.layers, "type")) == [
         "Embedding",
         "LayerNorm",
         "Linear",
     ]
-    shades = charts(library, "/runs/1/redundancy?group=block&filter=MLP")["heat-map"]["data"][0]
+    shades = charts(cache, "/runs/1/redundancy?group=block&filter=MLP")["heat-map"]["data"][0]
     members = [p.name.startswith("blocks.1.mlp") for p in data.model.parameters]
     assert shades["y"] == ["blocks.0", "blocks.1"]
     expected = np.linalg.norm(data.series["grad_norm"].values[:, members], axis=1)
@@ -91,8 +91,8 @@ def test_a_group_has_the_norm_of_its_members(library):
 
 
 @pytest.mark.parametrize("by_phase", [True, False])
-def test_the_icicle_adds_up(library, by_phase):
-    times = library.view(4).module_times
+def test_the_icicle_adds_up(cache, by_phase):
+    times = cache.view(4).module_times
     [trace] = costs.icicle(times, "ResNet", by_phase=by_phase)["data"]
     whole = sum(t.forward + t.input_grad + t.weight_grad + t.optimizer for t in times.values())
     assert trace["values"][0] == pytest.approx(whole)
@@ -102,12 +102,12 @@ def test_the_icicle_adds_up(library, by_phase):
     assert set(trace["parents"][1:]) <= set(trace["ids"])
 
 
-def test_the_preview_shows_when_each_layer_is_skipped(library, policy):
+def test_the_preview_shows_when_each_layer_is_skipped(cache, policy):
     rules = (
         {"kind": "periodic", "layers": "head", "skip_every": 4},
         {"kind": "freeze", "layers": "tokens", "after": "35%"},
     )
-    skips = preview(policy(*rules), library.read(1), 4000).skips
+    skips = preview(policy(*rules), cache.read(1), 4000).skips
     assert skips.layers == ["tokens", "head"]
     assert skips.shares[0] == pytest.approx([float(start >= 1400) for start in skips.edges[:-1]])
     assert skips.shares[1] == pytest.approx(0.25)
@@ -130,8 +130,8 @@ def test_the_preview_shows_when_each_layer_is_skipped(library, policy):
         "ramp=nan",
     ],
 )
-def test_a_mangled_policy_address_still_draws(library, query):
-    assert "skip-map" in charts(library, f"/runs/1/policy?{query}")
+def test_a_mangled_policy_address_still_draws(cache, query):
+    assert "skip-map" in charts(cache, f"/runs/1/policy?{query}")
 
 
 _JSON = st.recursive(
@@ -160,18 +160,18 @@ def test_a_patch_turns_the_old_part_into_the_new(shared, old, more):
 
 def test_a_value_that_is_logged_after_the_last_step_reaches_the_pages():
     case, model, optimizer = zoo.start("mlp")
-    library = RunCache(locate(None))
+    cache = RunCache(locate(None))
     with gradsift.profile(model, optimizer, steps=3) as run:
         zoo.train(case, model, optimizer, 2, run)
         zoo.train(case, model, optimizer, 1)
-        assert library.view(1) is library.view(1)
+        assert cache.view(1) is cache.view(1)
         run.log(loss=7.0)
-    assert library.read(1).metrics[-1] == (2, "loss", 7.0)
+    assert cache.read(1).metrics[-1] == (2, "loss", 7.0)
 
 
-def test_the_icicle_can_start_from_one_module(library):
-    [trace] = charts(library, "/runs/4/timing?within=blocks.1&order=module")["icicle"]["data"]
-    inside = [t for name, t in library.view(4).module_times.items() if name.startswith("blocks.1")]
+def test_the_icicle_can_start_from_one_module(cache):
+    [trace] = charts(cache, "/runs/4/timing?within=blocks.1&order=module")["icicle"]["data"]
+    inside = [t for name, t in cache.view(4).module_times.items() if name.startswith("blocks.1")]
     assert trace["values"][0] == pytest.approx(
         sum(t.forward + t.input_grad + t.weight_grad + t.optimizer for t in inside)
     )
@@ -179,6 +179,6 @@ def test_the_icicle_can_start_from_one_module(library):
 
 
 @pytest.mark.parametrize("name", ["", "+"])
-def test_the_root_module_has_a_page(library, name):
-    [time] = charts(library, f"/runs/4/layer?name={name}")["statistics"]["layout"]["annotations"]
+def test_the_root_module_has_a_page(cache, name):
+    [time] = charts(cache, f"/runs/4/layer?name={name}")["statistics"]["layout"]["annotations"]
     assert "Own time" in time["text"]

@@ -18,9 +18,9 @@ from tests import zoo
 
 
 @pytest.mark.parametrize("by_norm", [True, False])
-def test_how_often_clipping_bites_is_recorded_and_said(by_norm):
+def test_how_often_clipping_changes_the_gradients_is_recorded_and_said(by_norm):
     case, model, optimizer = zoo.start("mlp")
-    bit, norms = [], []
+    changed, norms = [], []
     with gradsift.profile(model, optimizer):
         for step in range(12):
             optimizer.zero_grad()
@@ -29,11 +29,11 @@ def test_how_often_clipping_bites_is_recorded_and_said(by_norm):
             # One imported by name before the profile began, and both given a generator.
             (clip_grad_norm_ if by_norm else nn.utils.clip_grad_value_)(model.parameters(), 1.0)
             after = torch.cat([p.grad.flatten() for p in model.parameters()]).double()
-            bit.append(not before.equal(after))
+            changed.append(not before.equal(after))
             norms.append(before.norm().item() if by_norm else np.nan)
             optimizer.step()
     steps = gradsift.load().frame("steps")
-    assert steps["clipped"].tolist() == bit == [True, False, False] * 4
+    assert steps["clipped"].tolist() == changed == [True, False, False] * 4
     np.testing.assert_allclose(steps["norm_before_clip"], norms, rtol=1e-5)
     notes = advisor.report(read_run(locate(None))).notes
     assert notes == ("Gradient values are after clipping, which changed 4 of 12 steps.",)

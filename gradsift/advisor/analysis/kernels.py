@@ -16,6 +16,8 @@ _CPU_BALANCE, _ACCELERATOR_BALANCE = 10, 50
 
 @dataclass(frozen=True)
 class LayerKernels:
+    """A summary of one layer's backward kernels, for a report."""
+
     #: None for work outside every module.
     layer: str | None
     total_ms: float
@@ -27,8 +29,8 @@ class LayerKernels:
     bound: Bound | None
 
 
-def latest(data: RunData) -> list[Kernel]:
-    """Those of the latest step that has any."""
+def latest_kernels(data: RunData) -> list[Kernel]:
+    """The kernels of the latest step that has any."""
     return [kernel for kernel in data.kernels if kernel.step == data.kernels[-1].step]
 
 
@@ -42,7 +44,7 @@ def bound_of(kernel: Kernel, device: str) -> Bound | None:
 def summarize_kernels(data: RunData) -> list[LayerKernels]:
     """The costliest layer first."""
     by_layer: dict[str | None, list[Kernel]] = defaultdict(list)
-    for kernel in latest(data):
+    for kernel in latest_kernels(data):
         by_layer[kernel.layer].append(kernel)
     found = []
     for layer, kernels in by_layer.items():

@@ -1,4 +1,4 @@
-"""What several ranks spend on each other."""
+"""How long the ranks of a distributed run wait for each other."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ class SlowestRank(NamedTuple):
     lag_share: float
 
 
-def ordinary(data: RunData) -> list[Step]:
-    """Only the first rank is traced, which would make it the slowest."""
+def untraced_steps(data: RunData) -> list[Step]:
+    """The steps to compare ranks by. Tracing slows the first rank alone."""
     return [s for s in data.steps if not s.traced and s.wall_ms > s.overhead_ms]
 
 
@@ -30,13 +30,13 @@ def _share(ms: float, steps: list[Step]) -> float:
 
 
 def communication_share(data: RunData) -> float:
-    steps = ordinary(data)
+    steps = untraced_steps(data)
     waits = [step.communication_ms for step in steps if step.communication_ms is not None]
     return _share(statistics.median(waits), steps) if waits else 0.0
 
 
 def slowest_rank(data: RunData) -> SlowestRank | None:
-    steps = [step for step in ordinary(data) if step.slowest_rank is not None]
+    steps = [step for step in untraced_steps(data) if step.slowest_rank is not None]
     if not steps:
         return None
     [(rank, count)] = Counter(step.slowest_rank or 0 for step in steps).most_common(1)
@@ -45,7 +45,7 @@ def slowest_rank(data: RunData) -> SlowestRank | None:
 
 
 def describe(data: RunData) -> str | None:
-    """None for a run in one process."""
+    """A note on the ranks' waits. None for a run in one process."""
     model = data.model
     if model.ranks == 1:
         return None

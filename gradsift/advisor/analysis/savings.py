@@ -12,15 +12,18 @@ _COLD_STEPS = 2
 
 @dataclass
 class Savings:
-    """Running sums, so that a long run can keep them as it goes."""
+    """Estimates the time that a policy saved, from the run's own steps that skipped nothing.
+
+    It holds running sums, so that a long run can keep it up to date as it goes.
+    """
 
     steps: int = 0
     skipping_steps: int = 0
     _ms: float = 0.0
     _full: int = 0
     _full_ms: float = 0.0
-    _lighter: int = 0
-    _lighter_ms: float = 0.0
+    _skipping: int = 0
+    _skipping_ms: float = 0.0
 
     @classmethod
     def of(cls, data: RunData) -> Savings:
@@ -36,8 +39,8 @@ class Savings:
         if self.steps <= _COLD_STEPS:
             return
         if skipped:
-            self._lighter += 1
-            self._lighter_ms += step.wall_ms
+            self._skipping += 1
+            self._skipping_ms += step.wall_ms
         else:
             self._full += 1
             self._full_ms += step.wall_ms - step.overhead_ms
@@ -50,7 +53,7 @@ class Savings:
     @property
     def seconds(self) -> float | None:
         full = self.full_step_ms
-        return None if full is None else (full * self._lighter - self._lighter_ms) / 1e3
+        return None if full is None else (full * self._skipping - self._skipping_ms) / 1e3
 
     @property
     def share(self) -> float | None:
@@ -63,10 +66,10 @@ class Savings:
             return f"Nothing was skipped in {self.steps} steps."
         skipped = f"The policy skipped work in {self.skipping_steps} of {self.steps} steps"
         if self.seconds is None or self.share is None:
-            return f"{skipped}. It has no full step to judge the saving by."
+            return f"{skipped}. The saving is unknown, as no step without skipping was timed."
         if self.seconds <= 0:
-            return f"{skipped}, but they were no faster than its {self._full} full steps."
+            return f"{skipped}, but those were no faster than {self._full} steps without skipping."
         return (
-            f"{skipped}. Judged by its {self._full} full steps, that saved about "
-            f"{self.seconds:.1f} s, or {self.share:.0%}."
+            f"{skipped}. Compared with {self._full} steps without skipping, that saved "
+            f"about {self.seconds:.1f} s, or {self.share:.0%}."
         )

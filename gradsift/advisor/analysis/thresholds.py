@@ -15,6 +15,8 @@ _USUAL = 0.01
 
 @dataclass(frozen=True)
 class Threshold:
+    """A threshold for the `magnitude` rule, and how much it would skip in this run."""
+
     threshold: float
     #: The share of layers' steps with a norm under it, and so skipped if no guard holds them.
     skips: float
@@ -35,9 +37,11 @@ def thresholds(data: RunData) -> tuple[Threshold, ...]:
 def sentence(found: tuple[Threshold, ...]) -> str:
     *own, usual = found
     first, *others = dict.fromkeys(own)
-    listed = "".join(f", {one.threshold:g} skips {one.skips:.0%}" for one in others)
+    listed = "".join(f", {one.threshold:g} would skip {one.skips:.0%}" for one in others)
     outcome = f"{usual.skips:.1%}" if usual.skips else "nothing"
     return (
-        f"Before the guards, a magnitude threshold of {first.threshold:g} skips {first.skips:.0%} "
-        f"of layer updates{listed}; the usual {usual.threshold:g} would skip {outcome}."
+        "The magnitude rule skips a layer when its gradient norm falls below a threshold times its "
+        f"recent average. In this run, a threshold of {first.threshold:g} would skip "
+        f"{first.skips:.0%} of layer updates{listed}, and the usual {usual.threshold:g} would skip "
+        f"{outcome}. A policy's guards, which limit skipping, can lower these shares."
     )

@@ -98,15 +98,19 @@ def name_axis(names: Sequence[str], most: int) -> tuple[dict[str, Any], int]:
 
 
 def figure(
-    traces: Sequence[dict[str, Any]], height: int, view: object = "", left: int = 62, **layout: Any
+    traces: Sequence[dict[str, Any]],
+    height: int,
+    zoom_key: object = "",
+    left: int = 62,
+    **layout: Any,
 ) -> Figure:
-    """Zoom is kept for as long as `view` stays the same."""
+    """Zoom is kept for as long as `zoom_key` stays the same."""
     legend = layout.get("showlegend", False)
     return {
         "data": list(traces),
         "layout": {
             "height": height,
-            "uirevision": f"view {view}",
+            "uirevision": f"view {zoom_key}",
             "margin": {"l": left, "r": 14, "t": 34 if legend else 14, "b": 44},
             "font": {"family": "system-ui, sans-serif", "size": 12, "color": GREY},
             "paper_bgcolor": CLEAR,
@@ -132,7 +136,7 @@ def empty(message: str) -> Figure:
     return figure([], 130, "empty", 14, annotations=[note], xaxis=hidden, yaxis=hidden)
 
 
-def rule(along: str, at: float, title: str, *, under: bool = False) -> dict[str, Any]:
+def dashed_line(along: str, at: float, title: str, *, under: bool = False) -> dict[str, Any]:
     """A dashed line across a plot, at a value of the axis `along`."""
     here, across = ("x", "y") if along.startswith("x") else ("y", "x")
     return {

@@ -1,4 +1,4 @@
-"""Where a step's time goes, and what each layer gives for its share."""
+"""Where a step's time goes, and how much each layer contributes for its time."""
 
 from __future__ import annotations
 
@@ -63,19 +63,21 @@ def step_parts(time: StepTime | None) -> Figure:
     if time is None or time.step_ms <= 0:
         return base.empty("No step has been stored yet.")
     parts = time.parts()
-    rest = "the rest" if "backward" in parts else "forward and backward"
+    rest = "other" if "backward" in parts else "forward and backward"
     parts[rest] = max(0.0, time.step_ms - sum(parts.values()))
     values = {
         name: (ms, _PARTS.get(name, base.GREY), f"{ms:.3g} ms · {ms / time.step_ms:.0%}")
         for name, ms in parts.items()
     }
-    return bars(values, "ms in a step")
+    return bars(values, "ms per step")
 
 
 def icicle(times: Mapping[str, ModuleTime], top: str, *, by_phase: bool) -> Figure:
     """By phase and then module, or by module with each one's own phases last."""
     if not times:
-        return base.empty("No module has been timed in this run; the overview's notes say why.")
+        return base.empty(
+            "No module has been timed in this run. The notes on the overview say why."
+        )
     totals: dict[tuple[str, ...], float] = defaultdict(float)
     looks: dict[tuple[str, ...], tuple[str, str, str]] = {(): (top, top, _MODULE)}
     for module, time in times.items():
@@ -140,42 +142,48 @@ def kernel_bars(kernels: Sequence[tuple[str, float, Bound | None]], step_ms: flo
     found = bars(values, "share of a step", tickformat=".0%")
     across = found["layout"]["xaxis"]
     across["range"][1] = max(across["range"][1], 0.13)
-    found["layout"]["shapes"] = [base.rule("x", 0.1, "")]
+    found["layout"]["shapes"] = [base.dashed_line("x", 0.1, "")]
     return found
 
 
-class Worth(NamedTuple):
+class Contribution(NamedTuple):
+    """What a layer, or a group of layers, costs and how much it lowers the loss."""
+
     name: str
     #: Its shares of the backward time and of the loss decrease.
-    cost: float
-    progress: float
+    time_share: float
+    loss_share: float
 
 
-def costly_and_idle(points: Sequence[Worth]) -> list[Worth]:
-    """In the costlier half, and earning under half of their share. The most wasteful first."""
-    usual = statistics.median(one.cost for one in points) if points else 0.0
-    found = (one for one in points if one.cost >= usual and one.progress < one.cost / 2)
-    return sorted(found, key=lambda one: one.progress - one.cost)
+def poor_contributors(points: Sequence[Contribution]) -> list[Contribution]:
+    """Those in the slower half whose loss share is under half their time share, worst first."""
+    usual = statistics.median(one.time_share for one in points) if points else 0.0
+    found = (
+        one for one in points if one.time_share >= usual and one.loss_share < one.time_share / 2
+    )
+    return sorted(found, key=lambda one: one.loss_share - one.time_share)
 
 
-def worth(points: Sequence[Worth], links: Mapping[str, str]) -> Figure:
+def contributions(points: Sequence[Contribution], links: Mapping[str, str]) -> Figure:
     if not points:
-        return base.empty("This needs timings, and a loss that the updates lowered.")
-    idle = costly_and_idle(points)
-    costs = [one.cost for one in points]
-    # Logarithmic axes have no zero, so what earned next to nothing lies along the bottom.
-    floor = min(costs) / 10
+        return base.empty("This chart needs layer timings, and updates that lowered the loss.")
+    poor = poor_contributors(points)
+    time_shares = [one.time_share for one in points]
+    # Logarithmic axes have no zero, so a share of next to nothing lies along the bottom.
+    floor = min(time_shares) / 10
 
-    def dots(members: Sequence[Worth], name: str, colour: str, symbol: str) -> dict[str, Any]:
-        symbols = ["triangle-down-open" if one.progress < floor else symbol for one in members]
+    def dots(
+        members: Sequence[Contribution], name: str, colour: str, symbol: str
+    ) -> dict[str, Any]:
+        symbols = ["triangle-down-open" if one.loss_share < floor else symbol for one in members]
         return {
             "type": "scatter",
             "name": name,
             "mode": "markers",
             "ids": [base.text(one.name) for one in members],
-            "x": numbers([one.cost for one in members], 3),
-            "y": numbers([max(one.progress, floor) for one in members], 3),
-            "customdata": numbers([one.progress for one in members], 3),
+            "x": numbers([one.time_share for one in members], 3),
+            "y": numbers([max(one.loss_share, floor) for one in members], 3),
+            "customdata": numbers([one.loss_share for one in members], 3),
             "marker": {"color": colour, "size": 9, "opacity": 0.8, "symbol": symbols},
             "hovertemplate": (
                 "%{id}<br>%{x:.2%} of backward time<br>%{customdata:.2%} of the loss decrease"
@@ -183,21 +191,21 @@ def worth(points: Sequence[Worth], links: Mapping[str, str]) -> Figure:
             ),
         }
 
-    ends = numbers(np.geomspace(min(costs) / 1.3, max(costs) * 1.3, 12))
+    ends = numbers(np.geomspace(min(time_shares) / 1.3, max(time_shares) * 1.3, 12))
     even = {
         "type": "scatter",
-        "name": "earns its share",
+        "name": "equal shares",
         "mode": "lines",
         "x": ends,
         "y": ends,
         "line": {"color": base.GREY, "width": 1, "dash": "dash"},
         "hoverinfo": "skip",
     }
-    flagged = set(idle)
+    flagged = set(poor)
     others = [one for one in points if one not in flagged]
     return base.figure(
         [
-            dots(idle, "costly and idle", base.RUST, "diamond"),
+            dots(poor, "slow, and contributes little", base.RUST, "diamond"),
             dots(others, "others", base.BLUE, "circle"),
             even,
         ],
@@ -205,12 +213,12 @@ def worth(points: Sequence[Worth], links: Mapping[str, str]) -> Figure:
         left=74,
         showlegend=True,
         xaxis=base.axis(
-            "share of backward time", tickformat="~%", **base.scale(costs, ratios=True)
+            "share of backward time", tickformat="~%", **base.scale(time_shares, ratios=True)
         ),
         yaxis=base.axis(
             "share of the loss decrease",
             tickformat="~%",
-            **base.scale([max(one.progress, floor) for one in points], ratios=True),
+            **base.scale([max(one.loss_share, floor) for one in points], ratios=True),
         ),
         meta={"links": {base.text(one.name): links.get(one.name) for one in points}},
     )
@@ -232,7 +240,10 @@ def heads(similarity: Mapping[str, tuple[float, float]], links: Mapping[str, str
             "hovertemplate": f"%{{y}}<br>{name}: %{{x:.2f}}<extra></extra>",
         }
         for part, (name, colour, symbol) in enumerate(
-            [("mean of pairs", base.BLUE, "circle"), ("closest pair", base.ORANGE, "diamond")]
+            [
+                ("mean over pairs", base.BLUE, "circle"),
+                ("most similar pair", base.ORANGE, "diamond"),
+            ]
         )
     ]
     lowest = min(0.0, *(mean for mean, _ in similarity.values()))
@@ -243,6 +254,6 @@ def heads(similarity: Mapping[str, tuple[float, float]], links: Mapping[str, str
         showlegend=True,
         xaxis=base.axis("cosine between heads' gradients", range=[lowest - 0.05, 1.08]),
         yaxis=rows | {"showgrid": True, "gridcolor": base.FAINT},
-        shapes=[base.rule("x", 0.9, "alike")],
+        shapes=[base.dashed_line("x", 0.9, "similar")],
         meta={"links": {base.text(layer): links.get(layer) for layer in similarity}},
     )

@@ -11,7 +11,7 @@ from gradsift.dashboard.figures import base, maps
 from gradsift.dashboard.figures.base import Figure, numbers
 from gradsift.records import SCOPES, Floats, Probe
 
-_K = "k, costly Jacobians crossed"
+_K = "k"
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x")
 # Exact up to rounding. A logarithmic axis has no zero.
 _EXACT = 1e-6
@@ -53,7 +53,7 @@ def _by_gamma(probe: Probe, values: Floats) -> list[dict[str, Any]]:
 def cosines(probe: Probe, scope: int, wanted: float) -> Figure:
     traces = _by_gamma(probe, probe.cosine[:, scope])
     up = base.axis("cosine to the true gradient")
-    return _chart(traces, _K, up, base.rule("y", wanted, f"{wanted:g}"))
+    return _chart(traces, _K, up, base.dashed_line("y", wanted, f"{wanted:g}"))
 
 
 def errors(probe: Probe, scope: int) -> Figure:
@@ -68,7 +68,7 @@ def over_training(probes: Sequence[Probe], scope: int, gamma: float, wanted: flo
         for number, probe in enumerate(probes)
     ]
     up = base.axis(f"cosine at γ = {gamma:g}")
-    return _chart(traces, _K, up, base.rule("y", wanted, f"{wanted:g}"))
+    return _chart(traces, _K, up, base.dashed_line("y", wanted, f"{wanted:g}"))
 
 
 def speeds(lines: Mapping[str, Mapping[int, float]], x_title: str, y_title: str) -> Figure:
@@ -77,12 +77,12 @@ def speeds(lines: Mapping[str, Mapping[int, float]], x_title: str, y_title: str)
         for number, (name, points) in enumerate(lines.items())
     ]
     up = base.axis(y_title, rangemode="tozero", ticksuffix="×")
-    return _chart(traces, x_title, up, base.rule("y", 1, ""))
+    return _chart(traces, x_title, up, base.dashed_line("y", 1, ""))
 
 
 def by_layer(probe: Probe, gamma: float, links: Mapping[str, str]) -> Figure:
     ks, values = _at(probe, gamma, probe.relative_error[:, len(SCOPES) :])
-    rows, shown = maps.merged(probe.layers)
+    rows, shown = maps.merged_rows(probe.layers)
     labels = [base.text(name) for name in shown]
     trace = {
         "type": "heatmap",
@@ -97,4 +97,6 @@ def by_layer(probe: Probe, gamma: float, links: Mapping[str, str]) -> Figure:
         "hovertemplate": "%{y}<br>k = %{x}: %{z:.3f}<extra></extra>",
     }
     across = base.axis(_K, type="category", showgrid=False)
-    return maps.heat_map([trace], shown, "layers", maps.leading(probe.layers, links), xaxis=across)
+    return maps.heat_map(
+        [trace], shown, "layers", maps.row_links(probe.layers, links), xaxis=across
+    )

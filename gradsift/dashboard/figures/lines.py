@@ -18,6 +18,8 @@ _ACROSS, _PANEL_PX = 3, 190
 
 
 class Line(NamedTuple):
+    """One line of a chart, before it is thinned and drawn."""
+
     name: str
     steps: Integers
     values: Floats
@@ -79,7 +81,7 @@ def curves(
     drawn = [_drawn(line, _MOST_POINTS) for line in lines]
     shapes = [band for _, bands in drawn for band in bands]
     if target is not None:
-        shapes.append(base.rule("y", target, "target"))
+        shapes.append(base.dashed_line("y", target, "target"))
     return base.figure(
         [trace for trace, _ in drawn],
         height,
@@ -91,7 +93,7 @@ def curves(
     )
 
 
-def panels(shown: Mapping[Labels, Sequence[Line]], view: str) -> Figure:
+def panels(shown: Mapping[Labels, Sequence[Line]], zoom_key: str) -> Figure:
     """A small chart for each statistic. They zoom together."""
     if not shown:
         return base.empty("Nothing has been measured for this module.")
@@ -130,7 +132,7 @@ def panels(shown: Mapping[Labels, Sequence[Line]], view: str) -> Figure:
         )
         if (threshold := labels.threshold) is not None:
             layout["shapes"].append(
-                base.rule(
+                base.dashed_line(
                     f"y{panel}", threshold.value, threshold.meaning, under=threshold.side == "over"
                 )
             )
@@ -139,4 +141,4 @@ def panels(shown: Mapping[Labels, Sequence[Line]], view: str) -> Figure:
             traces.append(trace | {"showlegend": line.name not in named})
             named.add(line.name)
             layout["shapes"] += bands
-    return base.figure(traces, 80 + _PANEL_PX * down, view, 52, showlegend=True, **layout)
+    return base.figure(traces, 80 + _PANEL_PX * down, zoom_key, 52, showlegend=True, **layout)

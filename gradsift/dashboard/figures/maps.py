@@ -45,7 +45,7 @@ def colour_bar(title: str, **options: Any) -> dict[str, Any]:
 def heat_map(
     traces: Sequence[dict[str, Any]],
     names: Sequence[str],
-    view: object,
+    zoom_key: object,
     links: Mapping[str, str | None],
     tallest: int = 820,
     **layout: Any,
@@ -53,10 +53,10 @@ def heat_map(
     height = min(tallest, max(230, 70 + 14 * len(names)))
     rows, left = base.name_axis(names, (height - 58) // 13)
     layout.setdefault("xaxis", base.axis("step", showgrid=False))
-    return base.figure(traces, height, view, left, yaxis=rows, meta={"links": links}, **layout)
+    return base.figure(traces, height, zoom_key, left, yaxis=rows, meta={"links": links}, **layout)
 
 
-def merged(names: Sequence[str]) -> tuple[Integers, list[str]]:
+def merged_rows(names: Sequence[str]) -> tuple[Integers, list[str]]:
     """Where there are more rows than pixels, neighbours share one."""
     starts = np.arange(0, len(names), math.ceil(len(names) / _MOST_ROWS))
     counts = np.diff(starts, append=len(names)).tolist()
@@ -66,9 +66,9 @@ def merged(names: Sequence[str]) -> tuple[Integers, list[str]]:
     ]
 
 
-def leading(names: Sequence[str], links: Mapping[str, str]) -> dict[str, str | None]:
+def row_links(names: Sequence[str], links: Mapping[str, str]) -> dict[str, str | None]:
     """Where a click on each row leads."""
-    rows, shown = merged(names)
+    rows, shown = merged_rows(names)
     return {base.text(one): links.get(names[row]) for row, one in zip(rows, shown, strict=True)}
 
 
@@ -77,13 +77,13 @@ def _edges(steps: Integers, starts: Integers) -> list[float]:
 
 
 def statistic_map(
-    series: Series, names: Sequence[str], labels: Labels, links: Mapping[str, str], view: str
+    series: Series, names: Sequence[str], labels: Labels, links: Mapping[str, str], zoom_key: str
 ) -> Figure:
     if not names:
         return base.empty("No layer's name matches the filter.")
     if not series.measured.any():
         return base.empty(f"{labels.title} has not been measured here.")
-    rows, shown = merged(names)
+    rows, shown = merged_rows(names)
     starts = thinning.bins(series.steps, min(_MOST_COLUMNS, _MOST_CELLS // len(shown)))
     nonfinite = series.nonfinite()
     finite = np.where(nonfinite, np.nan, series.values)
@@ -127,7 +127,7 @@ def statistic_map(
         layout["xaxis2"] = base.axis(
             f"steps {threshold}", domain=[0.88, 1], range=[0, 1], tickformat=".0%", dtick=0.5
         )
-    return heat_map(traces, shown, view, leading(names, links), **layout)
+    return heat_map(traces, shown, zoom_key, row_links(names, links), **layout)
 
 
 def _shades(values: Floats, labels: Labels) -> dict[str, Any]:
@@ -168,7 +168,7 @@ def _shades(values: Floats, labels: Labels) -> dict[str, Any]:
 def skip_map(skips: SkipMap, links: Mapping[str, str]) -> Figure:
     if not skips.layers:
         return base.empty("Nothing is skipped.")
-    rows, shown = merged(skips.layers)
+    rows, shown = merged_rows(skips.layers)
     row_names = [base.text(name) for name in shown]
     trace = {
         "type": "heatmap",
@@ -182,7 +182,7 @@ def skip_map(skips: SkipMap, links: Mapping[str, str]) -> Figure:
         "colorbar": colour_bar("of steps", tickformat=".0%", len=140),
         "hovertemplate": "%{y}<br>near step %{x:,.0f}: in %{z:.0%} of steps<extra></extra>",
     }
-    return heat_map([trace], shown, "skips", leading(skips.layers, links), 420)
+    return heat_map([trace], shown, "skips", row_links(skips.layers, links), 420)
 
 
 def distribution(series: Series, sizes: Mapping[int, int]) -> Figure:

@@ -12,6 +12,8 @@ from gradsift.records import RunKind
 
 
 class Page(NamedTuple):
+    """One of a run's tabs: its title, the function that draws it, and the runs that have it."""
+
     title: str
     draw: Callable[[Canvas, CachedRun], list[Any]]
     kinds: tuple[RunKind, ...] = ("profile",)

@@ -12,7 +12,6 @@ from gradsift.advisor import Comparison
 from gradsift.advisor.comparison.outcomes import Outcome, applied_policy, curves
 from gradsift.advisor.cost.preview import skipped
 from gradsift.dashboard.figures import base, costs, lines, maps
-from gradsift.dashboard.pages.overview import lead
 from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.canvas import Canvas
@@ -27,30 +26,37 @@ _NONE, _AUTO = "none", " "
 _NEAR = 3
 
 
-def draw(canvas: Canvas, library: RunCache) -> list[Any]:
-    stored = library.runs()
+def draw(canvas: Canvas, cache: RunCache) -> list[Any]:
+    stored = cache.runs()
     if len(stored) < 2:
         canvas.live = True
-        how = "Apply a policy with gradsift.apply, or let gradsift.trial train all three runs."
-        return [widgets.message("It takes two runs to compare", how)]
+        how = (
+            "Train once with a policy and once without, using gradsift.apply. Or call "
+            "gradsift.trial, which trains all the runs that a comparison needs."
+        )
+        return [widgets.message("A comparison needs two runs", how)]
     for key in ("a", "b", "control"):
         if canvas.query.get(key, _NONE) != _NONE or key in canvas.query.keys() - {"control"}:
-            canvas.query[key] = str(pick(stored, canvas.query[key], None, library.db).id)
+            canvas.query[key] = str(pick(stored, canvas.query[key], None, cache.db).id)
     choices = {str(info.id): widgets.run_name(info) for info in reversed(stored)}
-    likely = _likely(library, stored, canvas.query.get("b"))
-    a, pick_a = canvas.select("a", "Baseline", choices, likely[0], 220)
-    b, pick_b = canvas.select("b", "Policy", choices, likely[1], 220)
-    guessed = likely[2] if "a" not in canvas.query else _NONE
+    defaults = _default_runs(cache, stored, canvas.query.get("b"))
+    a, pick_a = canvas.select("a", "Baseline", choices, defaults[0], 220)
+    b, pick_b = canvas.select("b", "Policy", choices, defaults[1], 220)
+    guessed = defaults[2] if "a" not in canvas.query else _NONE
     control, pick_control = canvas.select(
-        "control", "Control", {_NONE: "none, or its trial's"} | choices, guessed, 220
+        "control",
+        "Control (a shorter run)",
+        {_NONE: "none, or its trial's"} | choices,
+        guessed,
+        220,
     )
     canvas.pins |= {"a": a, "b": b, "control": control}
-    views = [library.view(run) for run in (a, b, control) if run != _NONE]
-    canvas.live = any(view.info.status == "running" for view in views)
-    shared = set.intersection(*({metric.name for metric in view.data.metrics} for view in views))
+    runs = [cache.view(run) for run in (a, b, control) if run != _NONE]
+    canvas.live = any(run.info.status == "running" for run in runs)
+    shared = set.intersection(*({metric.name for metric in run.data.metrics} for run in runs))
     metric, pick_metric = canvas.select(
         "metric",
-        "Judge by",
+        "Quality metric",
         {_AUTO: "a loss"} | {name: name for name in sorted(shared)},
         _AUTO,
         150,
@@ -60,20 +66,20 @@ def draw(canvas: Canvas, library: RunCache) -> list[Any]:
         "better", "Better is", {name: name for name in modes}, "less", 90
     )
     target, pick_target = canvas.number(
-        "target", "Target", None, placeholder="best of all", hideControls=True
+        "target", "Target", None, placeholder="automatic", hideControls=True
     )
     controls = widgets.row(pick_a, pick_b, pick_control, pick_metric, pick_mode, pick_target)
     heading = [html.H1("Compare"), html.Section(controls, className="card")]
     try:
         found = api.compare(
-            library.db,
+            cache.db,
             a,
             b,
             None if control == _NONE else control,
             None if metric == _AUTO else metric,
             modes[better],
             target,
-            library.read,
+            cache.read,
         )
     except GradsiftError as error:
         return [
@@ -82,59 +88,69 @@ def draw(canvas: Canvas, library: RunCache) -> list[Any]:
                 "These runs cannot be compared", canvas.text("why", html.P(str(error)))
             ),
         ]
-    arms = {
-        role: arm
-        for role, arm in zip(_COLOURS, (found.a, found.b, found.control), strict=True)
-        if arm
+    sides = {
+        role: side
+        for role, side in zip(_COLOURS, (found.a, found.b, found.control), strict=True)
+        if side
     }
-    by_time, by_step = _courses(library, found, arms)
+    by_time, by_step = _metric_curves(cache, found, sides)
     return [
         *heading,
-        canvas.text("verdict", *_answer(found, arms), kind="card answer"),
+        canvas.text("verdict", *_verdict(found, sides), kind="card answer"),
         widgets.row(
             card(
                 "Against wall time",
                 canvas.chart("by-time", by_time),
-                hint("Means of 20 steps. A policy pays if it ends better than the control."),
+                hint(
+                    "Each point is a mean over 20 steps. A policy is worth using if it ends better "
+                    "than the control, which is a run without a policy, shortened to take the same "
+                    "time."
+                ),
             ),
             card(
                 "Against steps",
                 canvas.chart("by-step", by_step),
-                hint("The gap to the baseline is what skipping cost. Faint lines are more seeds."),
+                hint(
+                    "The distance from the baseline is the quality that skipping cost. Faint lines "
+                    "are the runs with other seeds."
+                ),
             ),
             card(
                 "Time to the target",
-                canvas.chart("to-target", _to_target(found, arms)),
+                canvas.chart("to-target", _to_target(found, sides)),
                 hint(
-                    "When each first got there. By default it is the best that all of them reach."
+                    "This is when each run first reached the target. By default, the target is "
+                    "the best value that all the runs reach."
                 ),
             ),
             card(
                 "Predicted against measured saving",
                 canvas.chart("savings", _savings(found)),
-                hint("The share of the baseline's time for a step that the policy saved."),
+                hint("The saving is given as a share of the baseline's time per step."),
             ),
             kind="halves",
         ),
         card(
             "What was really skipped",
-            canvas.chart("skip-map", maps.skip_map(skipped(views[1].data), {})),
-            hint("As the policy's run recorded it. Deeper blue is more often."),
+            canvas.chart("skip-map", maps.skip_map(skipped(runs[1].data), {})),
+            hint("The run with the policy recorded this. Deeper blue means skipped more often."),
         ),
     ]
 
 
-def _likely(library: RunCache, stored: Sequence[RunInfo], b: str | None) -> tuple[str, str, str]:
+def _default_runs(
+    cache: RunCache, stored: Sequence[RunInfo], b: str | None
+) -> tuple[str, str, str]:
     """The latest run with rules, the plain run before it, and a shorter plain one after it."""
 
     def plain(info: RunInfo) -> bool:
-        return info.kind == "apply" and applied_policy(library.read(info.id)) is None
+        return info.kind == "apply" and applied_policy(cache.read(info.id)) is None
 
-    ruled = (
+    with_rules = (
         info for info in stored[: -1 - 2 * _NEAR : -1] if info.kind == "apply" and not plain(info)
     )
-    run = pick(list(stored), b, None, library.db) if b else next(ruled, stored[-1])
-    if trials := [t for t in library.read(run.id).trials if run.id in (s.run for s in t.runs)]:
+    run = pick(list(stored), b, None, cache.db) if b else next(with_rules, stored[-1])
+    if trials := [t for t in cache.read(run.id).trials if run.id in (s.run for s in t.runs)]:
         seed = [score.run for score in trials[-1].runs].index(run.id)
         if (baseline := trials[-1].baselines[seed].run) in {info.id for info in stored}:
             return str(baseline), str(run.id), _NONE
@@ -151,52 +167,54 @@ def _likely(library: RunCache, stored: Sequence[RunInfo], b: str | None) -> tupl
     return str(first.id), str(run.id), str(shorter[0].id) if shorter else _NONE
 
 
-def _answer(found: Comparison, arms: dict[str, Outcome]) -> list[Any]:
+def _verdict(found: Comparison, sides: dict[str, Outcome]) -> list[Any]:
     figures = {
         "Time saved": shown(found.measured_saving, ".1%"),
         "Predicted": shown(found.predicted_saving, ".1%"),
     }
-    for role, arm in arms.items():
-        figures[f"{role.title()}: {arm.steps:,} steps in {arm.seconds:.1f} s"] = (
-            shown(arm.quality, ".4g") or "–"
+    for role, side in sides.items():
+        figures[f"{role.title()}: {side.steps:,} steps in {side.seconds:.1f} s"] = (
+            shown(side.quality, ".4g") or "–"
         )
-    judged = [f"Each run's figure is its final {found.metric}."] if found.metric else []
+    judged = [f"The number shown for each run is its final {found.metric}."] if found.metric else []
     return [
-        *lead(found.summary),
+        *widgets.headline(found.summary),
         widgets.tiles(figures),
         widgets.bullets([*judged, *found.conclusions()[1:-1], *found.notes]),
     ]
 
 
-def _courses(library: RunCache, found: Comparison, arms: dict[str, Outcome]) -> list[base.Figure]:
+def _metric_curves(
+    cache: RunCache, found: Comparison, sides: dict[str, Outcome]
+) -> list[base.Figure]:
     name = found.target_metric
     if name is None:
         return [base.empty("Call run.log(loss=loss) in every run to see this.")] * 2
     drawn = []
-    for role, arm in arms.items():
-        for seed, run in enumerate(arm.runs):
-            curve = curves(library.read(run))[name]
+    for role, side in sides.items():
+        for seed, run in enumerate(side.runs):
+            curve = curves(cache.read(run))[name]
             drawn.append(
                 lines.Line(
                     role, curve.steps, curve.smoothed(), _COLOURS[role], curve.seconds, seed > 0
                 )
             )
     return [
-        lines.curves(drawn, "training time, s", name, found.target),
+        lines.curves(drawn, "training time (s)", name, found.target),
         lines.curves([line._replace(seconds=None) for line in drawn], "step", name, found.target),
     ]
 
 
-def _to_target(found: Comparison, arms: dict[str, Outcome]) -> base.Figure:
+def _to_target(found: Comparison, sides: dict[str, Outcome]) -> base.Figure:
     if found.target is None:
-        return base.empty("This needs a value that every run logs as it trains.")
+        return base.empty("This chart needs a metric that every run logs as it trains.")
     values = {
         role: (
-            arm.seconds_to_target or 0.0,
+            side.seconds_to_target or 0.0,
             _COLOURS[role],
-            shown(arm.seconds_to_target, ".3g", " s") or "never",
+            shown(side.seconds_to_target, ".3g", " s") or "never",
         )
-        for role, arm in arms.items()
+        for role, side in sides.items()
     }
     return costs.bars(
         values, f"seconds to {base.short(found.target_metric or '')} {found.target:.4g}"

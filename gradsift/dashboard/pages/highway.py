@@ -9,31 +9,36 @@ from dash import html
 from gradsift.advisor.cost.highway_speed import Speeds
 from gradsift.advisor.recommendation.highway import MIN_COSINE, HighwayAdvice, advise
 from gradsift.dashboard.figures import highway
-from gradsift.dashboard.pages.overview import lead
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.dashboard.ui.widgets import card, hint, shown
 from gradsift.records import SCOPES, Probe
 
-_WHAT = (
-    "Highway-BP keeps only the gradient's paths that cross at most k residual branches, or k steps "
-    "of a GRU or an LSTM, and can then work on all of them at once."
+_INTRODUCTION = (
+    "Highway-BP is an approximate backward pass. It keeps only those paths of the gradient that go "
+    "through at most k residual branches, or through the hidden weights of a GRU or an LSTM at "
+    "most k times. It can then work on all blocks or time steps at once. A larger k is slower, "
+    "but closer to the true gradient."
 )
 
 
-def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
-    data = view.data
+def draw(canvas: Canvas, run: CachedRun) -> list[Any]:
+    data = run.data
     if not data.probes:
         why = canvas.text("why", html.P(advise(data).sentence))
-        return [widgets.message("Nothing to measure k on", why, widgets.hint(_WHAT))]
+        return [
+            widgets.message(
+                "Highway-BP was not measured in this run", why, widgets.hint(_INTRODUCTION)
+            )
+        ]
     wanted, cosine = canvas.number(
-        "cosine", "Cosine to hold", MIN_COSINE, min=0.5, max=1, step=0.005
+        "cosine", "Required cosine", MIN_COSINE, 120, min=0.5, max=1, step=0.005
     )
     wanted = wanted if 0 < wanted <= 1 else MIN_COSINE
     advice = advise(data, wanted)
     steps = {"latest": "the latest"} | {str(n): f"step {p.step}" for n, p in enumerate(data.probes)}
-    chosen, step = canvas.select("probe", "Probe", steps, "latest", 120)
+    chosen, step = canvas.select("probe", "Measured at", steps, "latest", 120)
     probe = data.probes[-1 if chosen == "latest" else int(chosen)]
     inner = "recurrent layers" if probe.along == "time" else "branches"
     name, scopes = canvas.select(
@@ -42,7 +47,7 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
     scope = SCOPES.index(name)
     gamma = advice.gamma if any(level.gamma == advice.gamma for level in probe.levels) else 0.0
     assert gamma is not None
-    links = {layer: canvas.links.layer(view.info.id, layer) for layer in probe.layers}
+    links = {layer: canvas.links.layer(run.info.id, layer) for layer in probe.layers}
 
     def chart(title: str, key: str, figure: Any, reading: str) -> Any:
         return card(title, canvas.chart(key, figure), hint(reading))
@@ -51,13 +56,16 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
         html.Section(
             [
                 canvas.text(
-                    "advice", *lead(advice.sentence.removeprefix("Highway-BP: ")), kind="spaced"
+                    "advice",
+                    *widgets.headline(advice.sentence.removeprefix("Highway-BP: ")),
+                    kind="spaced",
                 ),
                 widgets.row(
                     canvas.text("k", _tiles(advice)),
                     widgets.row(cosine, scopes, step),
                     kind="spread",
                 ),
+                hint(_INTRODUCTION),
             ],
             className="card answer",
         ),
@@ -66,28 +74,33 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
                 "Cosine against k",
                 "cosines",
                 highway.cosines(probe, scope, wanted),
-                "Take the first k above the dashed line. γ moves part of a skip into its branch.",
+                "A cosine of 1 means the direction of the true gradient, so choose the smallest k "
+                "above the dashed line. γ is the share of each skip connection that is treated as "
+                "part of its branch.",
             ),
             chart(
                 "Error against k",
                 "errors",
                 highway.errors(probe, scope),
-                "The distance from the true gradient, over its norm. Under 1e-6 it is exact.",
+                "The error is the distance from the true gradient, divided by that gradient's "
+                "norm. An error of 1e-6 or less is only rounding.",
             ),
             chart(
                 "Over training",
                 "drift",
                 highway.over_training(data.probes, scope, gamma, wanted),
-                "If later probes lie lower, k is growing: give the rule a min_cosine.",
+                "If the lines for later steps lie lower, the k that the model needs is growing. "
+                "Set min_cosine in the highway rule, so that it raises k during training.",
             ),
-            _speed(canvas, view, advice, probe),
+            _speed(canvas, run, advice, probe),
             kind="halves",
         ),
         chart(
             "By layer",
             "by-layer",
             highway.by_layer(probe, gamma, links),
-            "At the recommended γ. Blue layers still get a wrong gradient at that k.",
+            "This is each layer's error at the recommended γ. The deeper the blue, the further the "
+            "layer's gradient is from the true one at that k.",
         ),
     ]
 
@@ -97,22 +110,25 @@ def _tiles(advice: HighwayAdvice) -> Any:
         {
             "Recommended k": "none" if advice.k is None else str(advice.k),
             "γ": shown(advice.gamma, "g"),
-            "Its cosine": shown(advice.cosine, ".4f"),
-            "Speed here": shown(advice.speedup, ".2f", "×"),
-            "With k: exact": shown(advice.exact_speedup, ".2f", "×"),
-            "Pays from (projected)": shown(advice.devices, "d", " devices"),
+            "Cosine at that k": shown(advice.cosine, ".4f"),
+            "Speed-up here": shown(advice.speedup, ".2f", "×"),
+            "Speed-up with k: exact": shown(advice.exact_speedup, ".2f", "×"),
+            "Projected to be faster from": shown(advice.devices, "d", " devices"),
         }
     )
 
 
-def _speed(canvas: Canvas, view: CachedRun, advice: HighwayAdvice, probe: Probe) -> Any:
-    speeds, ks = Speeds(view.data), sorted({level.k or 0 for level in probe.levels})
+def _speed(canvas: Canvas, run: CachedRun, advice: HighwayAdvice, probe: Probe) -> Any:
+    speeds, ks = Speeds(run.data), sorted({level.k or 0 for level in probe.levels})
     if probe.along == "time" and speeds.layers:
         lines = {
             "at k": {k: speeds.of_layers(k) for k in ks},
             "k: exact": dict.fromkeys(ks, speeds.of_layers(None)),
         }
-        reading = "The recurrent layers' forward and backward passes, timed here. Stock is 1×."
+        reading = (
+            "This is the speed of the recurrent layers' forward and backward passes, timed in this "
+            "run. PyTorch's own implementation is 1×. With k: exact, nothing is approximated."
+        )
     else:
         counts = [count for count in (2, 4, 8, 16) if count <= probe.length]
         lines = {"this device": {k: speeds.of_depth(k) for k in ks}}
@@ -120,10 +136,11 @@ def _speed(canvas: Canvas, view: CachedRun, advice: HighwayAdvice, probe: Probe)
             f"{count} devices": {k: speeds.of_depth(k, count) for k in ks} for count in counts
         }
         reading = (
-            "A whole step; plain backprop is 1×. On several devices it is a projection, against "
-            "sharding the layers in sequence."
+            "This is the speed of a whole step, where plain backpropagation is 1×. The lines for "
+            "several devices are projections, compared with splitting the layers over those "
+            "devices and running them in sequence."
         )
     figure = highway.speeds(
-        lines, "k", f"speed on {view.info.device}" if probe.along == "time" else "speed"
+        lines, "k", f"speed on {run.info.device}" if probe.along == "time" else "speed"
     )
     return card("Predicted speed", canvas.chart("speeds", figure), hint(reading))

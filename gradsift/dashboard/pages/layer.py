@@ -8,7 +8,7 @@ from typing import Any
 from dash import html
 
 from gradsift import statistics
-from gradsift.advisor.analysis.kernels import latest
+from gradsift.advisor.analysis.kernels import latest_kernels
 from gradsift.advisor.cost.pricing import ANY_LENGTH
 from gradsift.dashboard.figures import base, lines, maps
 from gradsift.dashboard.pages.timing import KERNEL_COLUMNS, kernel_rows
@@ -24,7 +24,7 @@ from gradsift.records import HEADS, Series, label
 from gradsift.statistics.labels import Labels
 
 _TIME = Labels(title="Own time", unit="ms")
-_HEADS = Labels(title="Heads' similarity", unit="cosine", span=(-1, 1))
+_HEADS = Labels(title="Similarity of heads", unit="cosine", span=(-1, 1))
 
 
 def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
@@ -45,7 +45,7 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
     name = "" if name == " " else name
     numbers = model.columns_by_layer().get(name, [])
     sizes = {number: model.parameters[number].size for number in numbers}
-    kernels = [kernel for kernel in latest(view.data) if kernel.layer == name]
+    kernels = [kernel for kernel in latest_kernels(view.data) if kernel.layer == name]
     return [
         html.Section(
             [
@@ -58,8 +58,9 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
             "Statistics over time",
             canvas.chart("statistics", lines.panels(_panels(view, name, numbers), name)),
             hint(
-                "A line for each parameter. Dashed lines are the usual thresholds, and red bands "
-                "are NaN. Zoom in one chart and all follow."
+                "Each line is one of the layer's parameters. Dashed lines mark the usual "
+                "thresholds, and red bands mark NaN or infinite values. Zooming one chart zooms "
+                "them all. The Redundancy page explains each statistic."
             ),
         ),
         widgets.row(
@@ -69,13 +70,14 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
                     "distribution", maps.distribution(view.data.series["histogram"], sizes)
                 ),
                 hint(
-                    "Each column is a histogram of magnitudes. A sinking band is a fading gradient."
+                    "Each column is a histogram of the magnitudes of the gradient's elements at "
+                    "one step. A band that moves down means that the gradient is shrinking."
                 ),
             ),
             card(
                 "Its backward kernels",
                 canvas.grid("kernels", KERNEL_COLUMNS, kernel_rows(canvas, view, kernels), 7),
-                hint("From the latest step with a kernel trace."),
+                hint("These are from the latest step in which kernels were timed."),
             ),
             kind="halves",
         ),
@@ -91,7 +93,7 @@ def _facts(view: CachedRun, name: str) -> Any:
             "Elements": shown(summary.elements if summary else None, ","),
             "Forward": shown(time and time.forward, ".3g", " ms"),
             "Backward": shown(time and time.backward, ".3g", " ms"),
-            "Loss decrease": shown(summary.progress if summary else None, ".1%"),
+            "Share of the loss decrease": shown(summary.progress if summary else None, ".1%"),
             "Redundancy": shown(summary.redundancy if summary else None, ".0%"),
         }
     )
@@ -163,6 +165,10 @@ def _panels(view: CachedRun, name: str, numbers: list[int]) -> dict[Labels, list
     found[_TIME] = [
         one for key, look in passes.items() for one in _lines(data.series[key], {module: look})
     ]
-    looks = zip(HEADS, [("mean of pairs", base.GREEN), ("closest pair", base.RUST)], strict=True)
+    looks = zip(
+        HEADS,
+        [("mean over pairs of heads", base.GREEN), ("most similar pair", base.RUST)],
+        strict=True,
+    )
     found[_HEADS] = [one for key, look in looks for one in _lines(data.series[key], {module: look})]
     return {labels: drawn for labels, drawn in found.items() if drawn}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import numpy as np
@@ -20,26 +19,23 @@ from gradsift.records import Finding, label
 _LAYERS_NAMED = 4
 
 
-def lead(text: str) -> list[Any]:
-    """The first sentence large, and the rest under it."""
-    first, *rest = re.split(r"(?<=[^A-Z]\.) (?=[A-Z])", text, maxsplit=1)
-    return [html.P(first, className="lead"), *(html.P(more, className="soft") for more in rest)]
-
-
-def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
-    report = view.report
+def draw(canvas: Canvas, run: CachedRun) -> list[Any]:
+    report = run.report
     times = card(
         "Where a step's time goes",
         canvas.chart("step-parts", costs.step_parts(report.time)),
-        hint("A typical step, without gradsift's own time. A policy shortens the backward pass."),
+        hint(
+            "This is a typical step, without gradsift's own time. A policy saves time mainly in "
+            "the backward pass."
+        ),
     )
     content: list[Any] = [
-        canvas.text("verdict", *_answer(canvas, report), kind="card answer"),
-        widgets.row(times, _logged(canvas, view), kind="halves"),
+        canvas.text("verdict", *_verdict(canvas, report), kind="card answer"),
+        widgets.row(times, _loss_card(canvas, run), kind="halves"),
     ]
-    if view.info.kind == "profile":
-        findings: list[Any] = [_finding(canvas, view, finding) for finding in report.findings]
-        nothing = html.P("Nothing stands out.", className="soft")
+    if run.info.kind == "profile":
+        findings: list[Any] = [_finding(canvas, run, finding) for finding in report.findings]
+        nothing = html.P("gradsift's checks found no problem in this run.", className="soft")
         content.insert(
             1 if any(f.severity != "info" for f in report.findings) and not canvas.live else 2,
             card("Findings", canvas.text("findings", *findings or [nothing])),
@@ -47,23 +43,23 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
     notes = list(report.notes)
     if report.highway is not None and report.highway.along:
         notes.insert(0, report.highway.sentence)
-    about = canvas.text("about", html.P(_cost(view)), widgets.bullets(notes), kind="spaced")
-    return [*content, card("What gradsift cost, and notes", about)]
+    about = canvas.text("about", html.P(_overhead(run)), widgets.bullets(notes), kind="spaced")
+    return [*content, card("Overhead and notes", about)]
 
 
-def _answer(canvas: Canvas, report: Report) -> list[Any]:
+def _verdict(canvas: Canvas, report: Report) -> list[Any]:
     info, time, policy = report.run, report.time, report.policy
     predicted = policy.predicted.time_saved if policy and policy.predicted else None
     urgent = [finding for finding in report.findings if finding.severity != "info"]
     figures = {
         "Predicted saving": shown(predicted, ".0%"),
-        "Saved, by its full steps": shown(report.time_saved, ".0%"),
-        "A step": shown(time.step_ms if time else None, ".3g", " ms"),
-        "Backward pass": shown(
+        "Estimated saving": shown(report.time_saved, ".0%"),
+        "Time per step": shown(time.step_ms if time else None, ".3g", " ms"),
+        "Backward share of a step": shown(
             time.backward_ms / time.step_ms if time and time.backward_ms else None, ".0%"
         ),
         "Warnings and errors": str(len(urgent)) if info.kind == "profile" else None,
-        "gradsift's own time": shown(time.overhead if time else None, ".1%"),
+        "gradsift's overhead": shown(time.overhead if time else None, ".1%"),
     }
     action = None
     if info.kind == "apply":
@@ -74,12 +70,15 @@ def _answer(canvas: Canvas, report: Report) -> list[Any]:
         action = canvas.link(
             "Tune and download the policy", canvas.links.run(info.id, "policy"), "button primary"
         )
-    return [*lead(report.verdict), widgets.row(widgets.tiles(figures), action, kind="spread")]
+    return [
+        *widgets.headline(report.verdict),
+        widgets.row(widgets.tiles(figures), action, kind="spread"),
+    ]
 
 
-def _logged(canvas: Canvas, view: CachedRun) -> html.Section:
+def _loss_card(canvas: Canvas, run: CachedRun) -> html.Section:
     logged: dict[str, list[tuple[int, float]]] = {}
-    for metric in view.data.metrics:
+    for metric in run.data.metrics:
         logged.setdefault(metric.name, []).append((metric.step, metric.value))
     figure, select = base.empty("Call run.log(loss=loss) in the loop to see the loss here."), None
     if logged:
@@ -92,30 +91,33 @@ def _logged(canvas: Canvas, view: CachedRun) -> html.Section:
     return card(
         "Loss",
         canvas.chart("loss", figure),
-        hint("As logged. Long runs keep each stretch's highest and lowest; red bands are NaN."),
+        hint(
+            "These are the values that the loop logged. A long run shows the highest and lowest of "
+            "each stretch of steps. Red bands mark NaN or infinite values."
+        ),
         controls=[select],
     )
 
 
-def _finding(canvas: Canvas, view: CachedRun, finding: Finding) -> html.Div:
-    run, links = view.info.id, canvas.links
+def _finding(canvas: Canvas, run: CachedRun, finding: Finding) -> html.Div:
+    run_id, links = run.info.id, canvas.links
     where: list[Any] = []
     for layer in finding.layers[:_LAYERS_NAMED]:
-        where += [", " if where else ": ", canvas.link(label(layer), links.layer(run, layer))]
+        where += [", " if where else ": ", canvas.link(label(layer), links.layer(run_id, layer))]
     if (more := len(finding.layers) - _LAYERS_NAMED) > 0:
         where.append(f" and {more} more")
-    stake = (
-        f" Up to {finding.time_at_stake:.0%} of the time is at stake."
+    saving = (
+        f" Fixing this could save at most {finding.time_at_stake:.0%} of training time."
         if finding.time_at_stake
         else ""
     )
     check = check_of(finding)
     evidence = links.run(
-        run, "redundancy" if check.statistic else "timing", statistic=check.statistic
+        run_id, "redundancy" if check.statistic else "timing", statistic=check.statistic
     )
     text = [
         html.H3([check.title, *where, f", from step {finding.first_step}"]),
-        html.P(f"{finding.evidence}{stake}", className="soft"),
+        html.P(f"{finding.evidence}{saving}", className="soft"),
         html.P(finding.advice),
     ]
     parts = [
@@ -126,14 +128,14 @@ def _finding(canvas: Canvas, view: CachedRun, finding: Finding) -> html.Div:
     return widgets.row(*parts, kind="finding")
 
 
-def _cost(view: CachedRun) -> str:
-    time, steps = view.report.time, view.data.steps
+def _overhead(run: CachedRun) -> str:
+    time, steps = run.report.time, run.data.steps
     if time is None:
         return "No step has been stored yet."
-    hooks, writing = sum(step.overhead_ms for step in steps) / 1e3, view.info.writer_ms / 1e3
+    hooks, writing = sum(step.overhead_ms for step in steps) / 1e3, run.info.writer_ms / 1e3
     traced = sum(step.overhead_ms for step in steps if step.traced) / 1e3
     return (
-        f"gradsift added {time.overhead:.1%} to these {len(steps):,} steps: {traced:.2g} s on the "
-        f"steps that it traced or probed, {hooks - traced:.2g} s on the others, and "
-        f"{writing:.2g} s of storing them."
+        f"gradsift added {time.overhead:.1%} to the time of these {len(steps):,} steps. It spent "
+        f"{traced:.2g} s on the steps that it measured in detail, {hooks - traced:.2g} s on the "
+        f"others, and {writing:.2g} s on storing the results."
     )

@@ -13,7 +13,6 @@ from gradsift.advisor.cost.preview import Preview, preview, skipped
 from gradsift.advisor.cost.pricing import ANY_LENGTH
 from gradsift.advisor.recommendation.candidates import GoalName
 from gradsift.dashboard.figures import base, maps
-from gradsift.dashboard.pages.overview import lead
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.canvas import Canvas
@@ -123,7 +122,7 @@ def _outcome(
         )
         if not all(map(is_exact, policy.rules)):
             text += " Only the time is predicted: check the quality with gradsift.trial."
-    return [*lead(text), widgets.bullets(warnings, "warnings")]
+    return [*widgets.headline(text), widgets.bullets(warnings, "warnings")]
 
 
 def _file(canvas: Canvas, policy: Policy | None, total: int | None) -> html.Section:

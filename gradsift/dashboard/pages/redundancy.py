@@ -20,17 +20,17 @@ from gradsift.records import HEADS, label
 _COLUMNS = [
     widgets.link_column("layer", "Layer", 2.6),
     column("elements", "Elements", ","),
-    column("backward_ms", "Backward, ms", ".2f", minWidth=120),
-    column("progress", "Loss decrease", ".1%", minWidth=120),
+    column("backward_ms", "Backward (ms)", ".2f", minWidth=124),
+    column("progress", "Share of loss decrease", ".1%", minWidth=172),
     column("redundancy", "Redundancy", ".0%", minWidth=112),
-    column("grad_norm", "Norm", ".1e"),
+    column("grad_norm", "Gradient norm", ".1e", minWidth=124),
     column("cosine", "Cosine", ".2f"),
     column("update_ratio", "Update ratio", ".1e", minWidth=112),
 ]
 
 
-def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
-    data, run = view.data, view.info.id
+def draw(canvas: Canvas, run: CachedRun) -> list[Any]:
+    data, run_id = run.data, run.info.id
     titles = {statistic.name: statistic.labels.title for statistic in statistics.STATISTICS}
     name, pick = canvas.select("statistic", "Statistic", titles, "grad_norm", 190)
     grouping, group = canvas.select(
@@ -44,9 +44,9 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
         data, name, [[n for one in layers for n in columns[one]] for layers in members.values()]
     )
     links = {
-        title: canvas.links.layer(run, layers[0])
+        title: canvas.links.layer(run_id, layers[0])
         if len(layers) == 1
-        else canvas.links.run(run, "redundancy", statistic=name, filter=f"{title}.")
+        else canvas.links.run(run_id, "redundancy", statistic=name, filter=f"{title}.")
         for title, layers in members.items()
         if len(layers) == 1 or grouping == "block"
     }
@@ -57,39 +57,46 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
             f" The bars show how often a layer is {threshold}, which counts as {threshold.meaning}."
         )
     heat = maps.statistic_map(series, list(members), labels, links, f"{name} {grouping} {wanted}")
-    table = canvas.links.to("api", "runs", run, "tables", "gradients.csv")
+    table = canvas.links.to("api", "runs", run_id, "tables", "gradients.csv")
     return [
         card(
             "Layers in execution order, by step",
             widgets.row(canvas.chart("heat-map", heat), kind="hatched"),
             canvas.text(
                 "heat-hint",
-                hint(f"{reading} A cell shows its most extreme value.", keys=widgets.HEAT_KEYS),
+                hint(
+                    f"{reading} A cell that covers several steps or layers shows the most "
+                    "extreme value.",
+                    keys=widgets.HEAT_KEYS,
+                ),
             ),
             controls=[pick, group, search],
         ),
         widgets.row(
-            _worth(canvas, view, members, links), _heads(canvas, view, wanted), kind="wide-first"
+            _contributions(canvas, run, members, links),
+            _heads(canvas, run, wanted),
+            kind="wide-first",
         ),
         card(
             "Layers",
-            canvas.grid("layers", _COLUMNS, _rows(canvas, view, set(matching))),
+            canvas.grid("layers", _COLUMNS, _rows(canvas, run, set(matching))),
             hint(
-                "Typical values in the later half of the profile. Redundancy is the part of a "
-                "layer's share of backward time that its share of the loss decrease does not match."
+                "These are typical values from the later half of the profile. Redundancy is 0% if "
+                "a layer's share of the loss decrease is at least its share of backward time. It "
+                "rises to 100% if the layer does not lower the loss at all."
             ),
             controls=[canvas.link("Every step as CSV", table, "button", download="")],
         ),
     ]
 
 
-def _worth(
-    canvas: Canvas, view: CachedRun, members: Mapping[str, list[str]], links: Mapping[str, str]
+def _contributions(
+    canvas: Canvas, run: CachedRun, members: Mapping[str, list[str]], links: Mapping[str, str]
 ) -> Any:
-    known = {one.layer: one for one in view.layers if one.backward_ms and one.progress is not None}
-    total = sum(one.backward_ms or 0.0 for one in view.layers)
+    known = {one.layer: one for one in run.layers if one.backward_ms and one.progress is not None}
+    total = sum(one.backward_ms or 0.0 for one in run.layers)
     points = [
-        costs.Worth(
+        costs.Contribution(
             title,
             sum(one.backward_ms or 0.0 for one in found) / total,
             sum(one.progress or 0.0 for one in found),
@@ -98,19 +105,22 @@ def _worth(
         if (found := [known[layer] for layer in layers if layer in known])
     ]
     named: list[Any] = []
-    for one in costs.costly_and_idle(points)[:3]:
+    for one in costs.poor_contributors(points)[:3]:
         name = canvas.link(label(one.name), links[one.name]) if one.name in links else one.name
-        named += [", " if named else " The most wasteful: ", name]
-    reading = "Low and to the right is costly and idle; ▽ lies lower still."
+        named += [", " if named else " The largest shortfalls are in ", name]
+    reading = (
+        "A layer below the dashed line has a smaller share of the loss decrease than of the "
+        "backward time. A ▽ marks a value too low for the chart."
+    )
     return card(
-        "Cost against contribution",
-        canvas.chart("worth", costs.worth(points, links)),
-        canvas.text("worth-hint", html.P([reading, *named]), kind="hint"),
+        "Backward time against loss decrease",
+        canvas.chart("contributions", costs.contributions(points, links)),
+        canvas.text("contributions-hint", html.P([reading, *named]), kind="hint"),
     )
 
 
-def _heads(canvas: Canvas, view: CachedRun, wanted: str) -> Any:
-    data = view.data
+def _heads(canvas: Canvas, run: CachedRun, wanted: str) -> Any:
+    data = run.data
     if not data.series[HEADS[0]].measured.any():
         return None
     means, largest = (
@@ -122,27 +132,30 @@ def _heads(canvas: Canvas, view: CachedRun, wanted: str) -> Any:
         for module, mean, most in zip(data.model.modules, means, largest, strict=True)
         if mean is not None and most is not None and wanted.strip().casefold() in module.casefold()
     }
-    links = {module: canvas.links.layer(view.info.id, module) for module in similarity}
+    links = {module: canvas.links.layer(run.info.id, module) for module in similarity}
     return card(
         "Attention heads",
         canvas.chart("heads", costs.heads(similarity, links)),
-        hint("Heads whose gradients point the same way learn the same thing; fewer may do."),
+        hint(
+            "Heads whose gradients point the same way (a cosine near 1) are learning much the same "
+            "thing, so fewer heads may be enough."
+        ),
     )
 
 
-def _rows(canvas: Canvas, view: CachedRun, layers: set[str]) -> list[dict[str, Any]]:
+def _rows(canvas: Canvas, run: CachedRun, layers: set[str]) -> list[dict[str, Any]]:
     fields = [one["field"] for one in _COLUMNS[1:]]
     return [
         {
             "key": f"/{one.layer}",
             "layer": label(one.layer),
-            "href": canvas.links.layer(view.info.id, one.layer),
+            "href": canvas.links.layer(run.info.id, one.layer),
         }
-        | {field: _brief(getattr(one, field)) for field in fields}
-        for one in view.layers
+        | {field: _rounded(getattr(one, field)) for field in fields}
+        for one in run.layers
         if one.layer in layers
     ]
 
 
-def _brief(value: float | None) -> float | None:
+def _rounded(value: float | None) -> float | None:
     return float(f"{value:.4g}") if isinstance(value, float) else value

@@ -13,7 +13,7 @@ from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.dashboard.ui.widgets import column
 
 # A verdict means reading a whole run. Those that do not fit in this time follow with the next poll.
-_JUDGING_S = 0.15
+_VERDICT_BUDGET_S = 0.15
 _PROFILE = """import gradsift
 
 with gradsift.profile(model, optimizer):
@@ -26,33 +26,33 @@ _COLUMNS = [
     column("model", "Model", flex=1.3),
     column("device", "Device", flex=0.6, minWidth=70),
     column("steps", "Steps", ",", maxWidth=76, minWidth=72),
-    column("started", "Started, UTC", minWidth=146, maxWidth=150),
+    column("started", "Started (UTC)", minWidth=146, maxWidth=150),
     column("verdict", "Verdict", flex=4, cellClass="wrapped"),
 ]
 
 
-def first_run(canvas: Canvas, library: RunCache) -> list[Any]:
+def first_run(canvas: Canvas, cache: RunCache) -> list[Any]:
     canvas.live = True
     return [
         widgets.message(
             "No runs yet",
-            "Wrap a training loop. Its run appears here as soon as it starts.",
+            "Wrap your training loop like this, and its run appears here as soon as it starts:",
             widgets.code(_PROFILE),
-            "Or see the whole loop on a small language model:",
+            "Or try gradsift on a small language model:",
             widgets.code("gradsift demo"),
-            widgets.hint(f"This dashboard reads {library.db}. Name another with --db."),
+            widgets.hint(f"This dashboard reads {cache.db}. To read another, pass --db."),
         )
     ]
 
 
-def draw(canvas: Canvas, library: RunCache) -> list[Any]:
+def draw(canvas: Canvas, cache: RunCache) -> list[Any]:
     canvas.live = True  # A new run may start at any time.
     wanted, search = canvas.search("search", "Search", "name, model, status, verdict")
-    rows, deadline = [], time.monotonic() + _JUDGING_S
-    for info in reversed(library.runs()):
-        verdict, stands = library.known_verdict(info)
-        if not stands and canvas.again and time.monotonic() < deadline:
-            verdict = library.judge(info)
+    rows, deadline = [], time.monotonic() + _VERDICT_BUDGET_S
+    for info in reversed(cache.runs()):
+        verdict, is_current = cache.cached_verdict(info)
+        if not is_current and canvas.again and time.monotonic() < deadline:
+            verdict = cache.compute_verdict(info)
         row = {
             name: getattr(info, name)
             for name in ("id", "name", "status", "kind", "model", "device")
@@ -76,8 +76,9 @@ def draw(canvas: Canvas, library: RunCache) -> list[Any]:
             "Newest first",
             canvas.grid("runs", _COLUMNS, rows, 11, rowHeight=52, rowSelection=selection),
             widgets.hint(
-                "Click a heading to sort. Tick two runs to compare them; a third is the control. "
-                "With the keyboard: arrows move, Enter opens, Space ticks."
+                "Click a heading to sort. Select two runs to compare them. A third is used as the "
+                "control, which is a shorter run without a policy. On the keyboard, the arrows "
+                "move, Enter opens a run, and Space selects it."
             ),
             controls=[search, compare],
         ),

@@ -10,7 +10,7 @@ import numpy as np
 from dash import html
 
 from gradsift.advisor.analysis import ranks
-from gradsift.advisor.analysis.kernels import Bound, bound_of, latest
+from gradsift.advisor.analysis.kernels import Bound, bound_of, latest_kernels
 from gradsift.dashboard.figures import base, costs, lines
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
@@ -29,19 +29,19 @@ KERNEL_COLUMNS = [
     column("kernel", "Kernel", flex=3.6),
     column("calls", "Calls", ",", flex=0.6, minWidth=64),
     column("ms", "ms", ".3f", flex=0.7, minWidth=72),
-    column("share", "Of a step", ".1%", flex=0.8, minWidth=90),
-    column("bound", "Bound by"),
+    column("share", "Step share", ".1%", flex=0.8, minWidth=100),
+    column("bound", "Limited by"),
 ]
 
 
-def kernel_rows(canvas: Canvas, view: CachedRun, kernels: Sequence[Kernel]) -> list[dict[str, Any]]:
+def kernel_rows(canvas: Canvas, run: CachedRun, kernels: Sequence[Kernel]) -> list[dict[str, Any]]:
     """The costliest first."""
-    step_ms = view.time.step_ms if view.time else 0.0
+    step_ms = run.time.step_ms if run.time else 0.0
     return [
         {
             "key": str(place),
             "layer": label(one.layer),
-            "href": None if one.layer is None else canvas.links.layer(view.info.id, one.layer),
+            "href": None if one.layer is None else canvas.links.layer(run.info.id, one.layer),
             "kernel": one.kernel,
             "calls": one.calls,
             "ms": round(one.total_ms, 4),
@@ -49,25 +49,25 @@ def kernel_rows(canvas: Canvas, view: CachedRun, kernels: Sequence[Kernel]) -> l
             "intensity": round(one.flops / one.bytes, 2)
             if one.flops is not None and one.bytes
             else None,
-            "bound": bound_of(one, view.info.device) or "–",
+            "bound": bound_of(one, run.info.device) or "–",
         }
         for place, one in enumerate(sorted(kernels, key=lambda one: -one.total_ms)[:_MOST_ROWS])
     ]
 
 
-def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
+def draw(canvas: Canvas, run: CachedRun) -> list[Any]:
     orders = {"phase": "phase, then module", "module": "module, then phase"}
     order, pick = canvas.select("order", "Split by", orders, "phase")
-    times = view.module_times
+    times = run.module_times
     holders = {above: above for name in times for above in list(ancestors(name))[-2:0:-1]}
     top, within = canvas.select("within", "Within", {" ": "the whole model"} | holders, " ", 220)
     if top in holders:
         inside = ((name, time) for name, time in times.items() if top in ancestors(name))
         times = {name[len(top) + 1 :]: time for name, time in inside}
-    tree = costs.icicle(times, holders.get(top, view.info.model), by_phase=order == "phase")
-    kernels = latest(view.data)
-    step_ms = view.time.step_ms if view.time and view.time.step_ms > 0 else 1.0
-    totals = _by_name(view, kernels)
+    tree = costs.icicle(times, holders.get(top, run.info.model), by_phase=order == "phase")
+    kernels = latest_kernels(run.data)
+    step_ms = run.time.step_ms if run.time and run.time.step_ms > 0 else 1.0
+    totals = _by_name(run, kernels)
     wanted, search = canvas.search("filter", "Filter by layer or kernel", "mm")
     matching = [
         k for k in kernels if wanted.strip().casefold() in f"{label(k.layer)} {k.kernel}".casefold()
@@ -75,15 +75,15 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
     columns = [
         widgets.link_column("layer", "Layer", 2.6),
         *KERNEL_COLUMNS,
-        column("intensity", "FLOPs a byte", ".1f", minWidth=116),
+        column("intensity", "FLOPs per byte", ".1f", minWidth=130),
     ]
     reading = (
-        "Width is time in a typical traced step. Click a box to zoom in, and the top one to go "
-        "back. Freezing a layer saves its weight gradient; its input gradient goes only if all "
-        "before it is frozen too."
+        "A box's width is its time in a typical step. Click a box to zoom in, and click the top "
+        "box to go back. Freezing a layer saves the time of its weight gradient. The time of its "
+        "input gradient is saved only if every layer before it is frozen too."
     )
     return [
-        *_ranks(canvas, view),
+        *_ranks(canvas, run),
         card(
             "Time over the module tree",
             canvas.chart("icicle", tree),
@@ -92,66 +92,73 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
         ),
         widgets.row(
             card(
-                "The costliest backward kernels",
+                "The slowest backward kernels",
                 canvas.chart("kernel-bars", costs.kernel_bars(totals[:_MOST_BARS], step_ms)),
-                hint("Over all layers. Dashed is 10%.", _BOUNDS),
+                hint(
+                    "Times are summed over all layers. The dashed line is 10% of a step.", _BOUNDS
+                ),
             ),
             card(
                 "Above 10% of the step",
-                canvas.text("costly", *_costly(canvas, view, totals, step_ms), kind="spaced"),
+                canvas.text("costly", *_costly(canvas, run, totals, step_ms), kind="spaced"),
                 hint(
-                    "A bandwidth-bound kernel waits for memory: fusing or skipping it gains most. "
-                    "A compute-bound one needs fewer FLOPs or lower precision."
+                    "A bandwidth-bound kernel mostly waits for memory, so fusing or skipping it "
+                    "helps most. A compute-bound kernel needs fewer FLOPs or lower precision."
                 ),
             ),
             kind="wide-first",
         ),
         card(
             "Backward kernels by layer",
-            canvas.grid("kernels", columns, kernel_rows(canvas, view, matching)),
+            canvas.grid("kernels", columns, kernel_rows(canvas, run, matching)),
             hint(
-                f"From the latest step with a kernel trace; at most the costliest {_MOST_ROWS:,}."
+                "These are from the latest step in which kernels were timed. The table shows at "
+                f"most the {_MOST_ROWS:,} slowest."
             ),
             controls=[search],
         ),
     ]
 
 
-def _ranks(canvas: Canvas, view: CachedRun) -> list[Any]:
-    if (said := ranks.describe(view.data)) is None:
+def _ranks(canvas: Canvas, run: CachedRun) -> list[Any]:
+    if (said := ranks.describe(run.data)) is None:
         return []
-    steps = ranks.ordinary(view.data)
+    steps = ranks.untraced_steps(run.data)
     drawn = []
     for name, (field, colour) in _WAITS.items():
         if known := [step for step in steps if getattr(step, field) is not None]:
             numbers, ms = np.array([(step.step, getattr(step, field)) for step in known]).T
             drawn.append(lines.Line(name, numbers.astype(np.int64), ms, colour))
-    figure = lines.curves(drawn, "step", "ms", height=250) if drawn else base.empty("No step yet.")
+    figure = (
+        lines.curves(drawn, "step", "ms", height=250)
+        if drawn
+        else base.empty("No step has been stored yet.")
+    )
     return [
         card(
             "Waiting for other ranks",
             canvas.text("ranks", html.P(said), kind="spaced"),
             canvas.chart("waits", figure),
             hint(
-                "Communication is what even the last rank to arrive waits for. The others also "
-                "wait for that rank."
+                "Communication is the time that every rank waits for collective operations. The "
+                "faster ranks also wait for the slowest one to arrive."
             ),
         )
     ]
 
 
-def _by_name(view: CachedRun, kernels: Sequence[Kernel]) -> list[tuple[str, float, Bound | None]]:
+def _by_name(run: CachedRun, kernels: Sequence[Kernel]) -> list[tuple[str, float, Bound | None]]:
     """Each with what limits most of its time, the costliest first."""
     times: dict[str, dict[Bound | None, float]] = defaultdict(lambda: defaultdict(float))
     for kernel in kernels:
-        times[kernel.kernel][bound_of(kernel, view.info.device)] += kernel.total_ms
+        times[kernel.kernel][bound_of(kernel, run.info.device)] += kernel.total_ms
     found = [(name, sum(ms.values()), max(ms, key=ms.__getitem__)) for name, ms in times.items()]
     return sorted(found, key=lambda one: -one[1])
 
 
 def _costly(
     canvas: Canvas,
-    view: CachedRun,
+    run: CachedRun,
     totals: Sequence[tuple[str, float, Bound | None]],
     step_ms: float,
 ) -> list[Any]:
@@ -164,16 +171,16 @@ def _costly(
         [
             "The backward pass of ",
             *line(
-                canvas.link(label(one.layer), canvas.links.layer(view.info.id, one.layer)),
+                canvas.link(label(one.layer), canvas.links.layer(run.info.id, one.layer)),
                 one.total_ms,
                 one.bound,
             ),
         ]
-        for one in view.kernels
+        for one in run.kernels
         if one.layer is not None and one.total_ms > _COSTLY * step_ms
     ]
     if not totals:
         return [html.P("No kernel has been timed in this run.", className="soft")]
     return [html.P(one) for one in found] or [
-        html.P("No kernel and no layer: the time is spread out.")
+        html.P("No single kernel or layer takes that much of a step.")
     ]

@@ -8,6 +8,8 @@ from urllib.parse import urlencode
 
 @dataclass(frozen=True)
 class Links:
+    """Builds the addresses of the dashboard's pages."""
+
     #: The path prefix, with no slash at its end.
     root: str = ""
 

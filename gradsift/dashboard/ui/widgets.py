@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -21,6 +22,12 @@ def card(title: str, *children: Any, controls: Iterable[Any] = (), kind: str = "
 
 def row(*children: Any, kind: str = "controls") -> html.Div:
     return html.Div([child for child in children if child is not None], className=kind)
+
+
+def headline(text: str) -> list[Any]:
+    """The first sentence large, and the others under it."""
+    first, *others = re.split(r"(?<=[^A-Z]\.) (?=[A-Z])", text, maxsplit=1)
+    return [html.P(first, className="headline"), *(html.P(t, className="soft") for t in others)]
 
 
 def hint(text: str, keys: Mapping[str, str] | None = None) -> html.P:

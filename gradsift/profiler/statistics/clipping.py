@@ -1,4 +1,4 @@
-"""Whether gradient clipping bit in a step, and the norm before it."""
+"""Whether gradient clipping changed the gradients in a step, and the norm before it."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from gradsift.attach.model.target import Target
 
 
 class Clips:
+    """Records for each step whether clipping changed the gradients, and their norm before it."""
+
     def __init__(
         self, target: Target, clock: Clock, channel: RankChannel | None, guarded: Callable[..., Any]
     ) -> None:
