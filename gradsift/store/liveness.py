@@ -1,4 +1,7 @@
-"""Whether the process that was writing a run has died."""
+"""Tells whether the process that was writing a run has died.
+
+psutil is not used: where /proc hides other users' processes, it takes them for dead.
+"""
 
 from __future__ import annotations
 

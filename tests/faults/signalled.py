@@ -54,7 +54,7 @@ def applied():
 
 def stuck_in_c():
     """As in a collective that hangs: no Python handler can run."""
-    sigterm._GRACE_S = 0.2
+    sigterm._MAIN_THREAD_WAIT_S = 0.2
     libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
     with start()[0]:
         libc.pthread_mutex_lock(mutex)
@@ -138,7 +138,7 @@ def after_the_run():
 
 def child_terminated():
     """A forked child's SIGTERM is not its parent's."""
-    sigterm._GRACE_S = 0.0
+    sigterm._MAIN_THREAD_WAIT_S = 0.0
     with start()[0]:
         for _ in range(5):
             if not (child := os.fork()):

@@ -1,4 +1,6 @@
-"""The probe leaves a watched run as it was, or stands aside and says why."""
+"""The probe leaves a watched run as it was, or does not run and says why."""
+
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -119,7 +121,7 @@ def _module_hook(model, log):
         (_checkpointed(True), "reentrant"),
     ],
 )
-def test_it_stands_aside_where_a_second_pass_would_show(prepare, why):
+def test_no_probe_runs_where_a_second_pass_would_show(prepare, why):
     assert assert_unchanged("resnet", prepare=prepare).empty
     assert why in sentence()
 
@@ -137,26 +139,40 @@ def test_a_flop_counter_counts_no_extra_pass():
     assert "dispatch mode" in sentence()
 
 
-def test_it_stands_aside_when_memory_is_short(monkeypatch):
+def test_no_probe_runs_when_memory_is_short(monkeypatch):
     monkeypatch.setattr(safety, "_free_bytes", lambda device: 1000)
     assert assert_unchanged("pre_ln").empty
     assert "memory is short" in sentence()
 
 
-def test_a_containers_limit_counts_as_the_memory_there_is(tmp_path):
+@pytest.mark.parametrize(
+    ("listing", "mount", "limit", "usage"),
+    [
+        ("0::/job/task\n", "", "max", "current"),
+        ("5:cpu:/other\n4:memory:/job/task\n", "memory", "limit_in_bytes", "usage_in_bytes"),
+    ],
+    ids=["cgroups 2", "cgroups 1"],
+)
+def test_a_containers_limit_counts_as_the_memory_there_is(
+    tmp_path, monkeypatch, listing, mount, limit, usage
+):
     files = {
-        "proc/meminfo": "MemTotal: 99 kB\nMemAvailable: 50 kB\n",
-        "proc/self/cgroup": "0::/job/task\n",
-        "sys/fs/cgroup/job/task/memory.max": "max\n",
-        "sys/fs/cgroup/job/memory.max": "9000\n",
-        "sys/fs/cgroup/job/memory.current": "8000\n",
-        "sys/fs/cgroup/job/memory.stat": "anon 7500\ninactive_file 500\n",
+        "proc/self/cgroup": listing,
+        f"sys/fs/cgroup/{mount}/job/task/memory.{limit}": "max\n",
+        f"sys/fs/cgroup/{mount}/job/memory.{limit}": "9000\n",
+        f"sys/fs/cgroup/{mount}/job/memory.{usage}": "8000\n",
+        f"sys/fs/cgroup/{mount}/job/memory.stat": "anon 7500\ninactive_file 500\n",
     }
-    assert safety._free_on_host(tmp_path) is None
+    cpu, machine = torch.device("cpu"), Mock(available=50_000)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: machine)
+    monkeypatch.setattr(safety, "_ROOT", tmp_path)
+    assert safety._free_bytes(cpu) == 50_000
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert safety._free_on_host(tmp_path) == 1500
+    assert safety._free_bytes(cpu) == 1500
+    machine.available = 700
+    assert safety._free_bytes(cpu) == 700
 
 
 def test_running_out_of_memory_halfway_costs_only_the_probe(monkeypatch):

@@ -2,6 +2,9 @@
 
 Only the default action is replaced, and the process still dies of the signal. A handler of the
 user's own is left alone: what it raises or returns decides how the run ends.
+
+This is built on `signal` by hand. Libraries such as pyterminate wrap the user's handler, exit with
+a code instead of dying of the signal, and cannot act while the main thread is stuck.
 """
 
 from __future__ import annotations
@@ -12,14 +15,15 @@ import os
 import signal
 import threading
 import time
-from dataclasses import dataclass
 from typing import Protocol
 
 # A Python handler waits for the main thread, which may be stuck in C, as in a hung collective.
-_GRACE_S = 3.0
+_MAIN_THREAD_WAIT_S = 3.0
 
 
 class Savable(Protocol):
+    """An open run that can be stored when SIGTERM arrives."""
+
     def flush(self) -> None:
         """Store what the writer has. The process may live on."""
 
@@ -27,15 +31,10 @@ class Savable(Protocol):
         """The process is about to die. If `stuck`, this is not the main thread, which is busy."""
 
 
-@dataclass
-class _State:
-    #: The pipe's end to which Python writes each signal's number at once.
-    bell: int | None = None
-
-
 _runs: list[Savable] = []
-_state = _State()
-_forking = threading.local()
+#: Our pipe's write end, to which Python writes each signal's number at once.
+_wakeup_fd: int | None = None
+_during_fork = threading.local()
 
 
 def watch(run: Savable) -> None:
@@ -43,7 +42,7 @@ def watch(run: Savable) -> None:
     # A container's first process ignores a SIGTERM for which it has no handler.
     if os.name == "posix" and _on_main_thread() and os.getpid() != 1 and _is_default():
         signal.signal(signal.SIGTERM, _on_sigterm)
-        _hang_bell()
+        _start_watchdog()
 
 
 def unwatch(run: Savable) -> None:
@@ -69,19 +68,20 @@ def _is_default() -> bool:
 
 
 def _uninstall() -> None:
+    global _wakeup_fd
     if _is_ours():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if _state.bell is not None and _swap_wakeup(-1):
-        os.close(_state.bell)
-        _state.bell = None
+    if _wakeup_fd is not None and _swap_wakeup(-1):
+        os.close(_wakeup_fd)
+        _wakeup_fd = None
 
 
 def _swap_wakeup(descriptor: int) -> bool:
     """False if another library has its own in place. That one may put ours back later."""
     earlier = signal.set_wakeup_fd(descriptor, warn_on_full_buffer=False)
-    if earlier not in (-1, _state.bell):
+    if earlier not in (-1, _wakeup_fd):
         signal.set_wakeup_fd(earlier)
-    return earlier in (-1, _state.bell)
+    return earlier in (-1, _wakeup_fd)
 
 
 def _on_sigterm(*_: object) -> None:
@@ -105,19 +105,22 @@ def _die() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _hang_bell() -> None:
-    if _state.bell is None:
-        heard, _state.bell = os.pipe()
-        os.set_blocking(_state.bell, False)
-        threading.Thread(target=_listen, args=[heard], name="gradsift-sigterm", daemon=True).start()
-    _swap_wakeup(_state.bell)
+def _start_watchdog() -> None:
+    """Start the thread that takes over if the main thread does not handle the signal in time."""
+    global _wakeup_fd
+    if _wakeup_fd is None:
+        read_fd, _wakeup_fd = os.pipe()
+        os.set_blocking(_wakeup_fd, False)
+        name = "gradsift-sigterm"
+        threading.Thread(target=_watchdog, args=[read_fd], name=name, daemon=True).start()
+    _swap_wakeup(_wakeup_fd)
 
 
-def _listen(heard: int) -> None:
-    with os.fdopen(heard, "rb", buffering=0) as pipe:
+def _watchdog(read_fd: int) -> None:
+    with os.fdopen(read_fd, "rb", buffering=0) as pipe:
         while numbers := pipe.read(64):
             if signal.SIGTERM in numbers and _is_ours():
-                time.sleep(_GRACE_S)
+                time.sleep(_MAIN_THREAD_WAIT_S)
                 try:
                     for run in tuple(_runs):
                         run.abandon(stuck=True)
@@ -125,17 +128,18 @@ def _listen(heard: int) -> None:
                     _die()
 
 
-# A forked worker must not ring its parent's bell, so it gets no SIGTERM until it has let go of it.
+# A forked worker's SIGTERM must not reach its parent's pipe. So the signal is blocked during a
+# fork, until the child has closed its copy of the pipe.
 
 
 def _before_fork() -> None:
-    _forking.was_blocked = _state.bell is None or signal.SIGTERM in signal.pthread_sigmask(
+    _during_fork.was_blocked = _wakeup_fd is None or signal.SIGTERM in signal.pthread_sigmask(
         signal.SIG_BLOCK, [signal.SIGTERM]
     )
 
 
 def _after_fork() -> None:
-    if not getattr(_forking, "was_blocked", True):
+    if not getattr(_during_fork, "was_blocked", True):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 

@@ -1,4 +1,8 @@
-"""Turns the difference between what a browser shows and what it should show into a Dash patch."""
+"""Turns the difference between what a browser shows and what it should show into a Dash patch.
+
+Dash has no differ. Those of jsonpatch and dictdiffer describe an array whose values all changed
+one value at a time, which for a heat map is four times the size of the array itself.
+"""
 
 from __future__ import annotations
 
@@ -17,38 +21,38 @@ def plain(value: Any) -> Any:
 
 
 def update(kind: str, old: Any, new: Any) -> Any:
-    """`old` is None if it is not known."""
+    """What to send for one part: nothing, a patch or `new`. `old` is None if it is not known."""
     if kind == "text":
         return no_update if plain(old) == plain(new) else new
     if old == new:
         return no_update
     if kind == "chart" and old and old["layout"]["uirevision"] != new["layout"]["uirevision"]:
         return new
-    if not _grew(old, new):
+    if not _is_worth_patching(old, new):
         return new
     patch = Patch()
-    _describe(patch, old, new)
+    _add_changes(patch, old, new)
     return patch
 
 
-def _grew(old: Any, new: Any) -> bool:
-    """Whether `new` is best told as changes to `old`."""
+def _is_worth_patching(old: Any, new: Any) -> bool:
+    """Whether sending the changes to `old` takes less than sending `new`."""
     if isinstance(old, dict) and isinstance(new, dict):
         return old.keys() == new.keys()
     if not (isinstance(old, list) and isinstance(new, list) and 0 < len(old) <= len(new)):
         return False
     pairs = list(zip(old, new, strict=False))
     if isinstance(old[0], dict | list):
-        return all(one == other or _grew(one, other) for one, other in pairs)
-    # An operation weighs as much as ten numbers.
+        return all(one == other or _is_worth_patching(one, other) for one, other in pairs)
+    # One operation of a patch takes as many bytes as ten numbers.
     return sum(one != other for one, other in pairs) <= max(1, len(old) // 10)
 
 
-def _describe(patch: Any, old: Any, new: Any) -> None:
+def _add_changes(patch: Any, old: Any, new: Any) -> None:
     for key in old if isinstance(old, dict) else range(len(old)):
         if old[key] != new[key]:
-            if _grew(old[key], new[key]):
-                _describe(patch[key], old[key], new[key])
+            if _is_worth_patching(old[key], new[key]):
+                _add_changes(patch[key], old[key], new[key])
             else:
                 patch[key] = new[key]
     if isinstance(old, list) and len(new) > len(old):

@@ -106,8 +106,10 @@ class ProbedStep:
         if not calls and not chain.joins:
             return None
         device = self._target.anchor.device
-        obstacle = safety.hazard(passes, self._activations, self._target)
-        if obstacle := obstacle or safety.shortage(self._bytes(passes, chain, calls), device):
+        obstacle = safety.why_unsafe(passes, self._activations, self._target)
+        if obstacle := obstacle or safety.why_memory_is_short(
+            self._bytes(passes, chain, calls), device
+        ):
             self._why = obstacle
             return None
 

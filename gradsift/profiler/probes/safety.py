@@ -1,27 +1,41 @@
-"""Why extra backward passes could change a watched run, or end it. Any reason stops the probe."""
+"""Finds reasons not to probe a step: its extra backward passes could change the run, or end it."""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
 import torch
 
-from gradsift.attach.compat import engines, internals
+from gradsift.attach.compat import autograd, engines
 from gradsift.attach.hooks.activations import ActivationWatch
 from gradsift.attach.model.target import Target
 from gradsift.highway.passes import Passes
 
-_CHECKPOINTS = "profile some steps without gradient checkpointing or offloading"
-_HOOKS = "it would run your own hooks again; profile some steps without hooks on activations"
+_WITHOUT_CHECKPOINTS = "Profile some steps without gradient checkpointing or offloading"
+_WITHOUT_HOOKS = (
+    "the extra backward passes would run your own hooks again. Profile some steps without hooks "
+    "on activations"
+)
+_ROOT = Path("/")
+# By the controller that /proc/self/cgroup names: none in version 2, and "memory" in version 1.
+_LIMIT_AND_USAGE = {
+    "": ("memory.max", "memory.current"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+}
 # Our estimate of a probe's memory is rough, and the run itself still has to allocate.
 _HEADROOM = 2
 
 
-def hazard(passes: Passes, activations: ActivationWatch, target: Target) -> str | None:
+def why_unsafe(passes: Passes, activations: ActivationWatch, target: Target) -> str | None:
     seen = passes.seen
-    if internals.in_dispatch_mode():
-        return "a torch dispatch mode is active, and would see the extra passes"
+    if autograd.in_dispatch_mode():
+        return (
+            "a torch dispatch mode, such as FlopCounterMode, is active and would see the extra "
+            "backward passes. Profile some steps outside it"
+        )
     if (
         target.sharded
         or not passes.parameters
@@ -31,7 +45,7 @@ def hazard(passes: Passes, activations: ActivationWatch, target: Target) -> str 
             if leaf.layout == torch.strided
         )
     ):
-        return "the parameters are sharded or offloaded; profile some steps in one process"
+        return "the parameters are sharded or offloaded. Profile some steps in one process"
     # A static graph's sink starts the all-reduce.
     harmless = (
         engines.DDP_SINK if target.parallelism and not target.parallelism.static_graph else None
@@ -42,60 +56,50 @@ def hazard(passes: Passes, activations: ActivationWatch, target: Target) -> str 
             continue
         if (op.custom and op.name != harmless) or "CppNode" in op.name:
             if op.name.startswith("CheckpointFunction"):
-                return f"a reentrant checkpoint allows one backward pass only; {_CHECKPOINTS}"
+                return (
+                    f"a reentrant checkpoint allows only one backward pass. {_WITHOUT_CHECKPOINTS}"
+                )
             if op.name.startswith("BackwardHookFunction"):
-                return f"{_HOOKS} or modules"
-            return f"the graph has a custom function ({op.name}), which may not bear running twice"
+                return f"{_WITHOUT_HOOKS} or modules"
+            return f"the custom autograd function {op.name} may not be safe to run twice"
         if op.sequence < activations.since:
-            return "part of the graph was built before the step began"
-        if op.sequence in activations.hooked or internals.has_hooks(node, ours):
-            return _HOOKS
-        if internals.unpacks_by_hook(node):
-            return f"each pass would recompute or reload activations; {_CHECKPOINTS}"
+            return "part of the autograd graph was built before the step began"
+        if op.sequence in activations.hooked or autograd.has_hooks(node, ours):
+            return _WITHOUT_HOOKS
+        if autograd.unpacks_by_hook(node):
+            return f"each extra pass would recompute or reload activations. {_WITHOUT_CHECKPOINTS}"
     return None
 
 
-def shortage(needed: int, device: torch.device) -> str | None:
+def why_memory_is_short(needed: int, device: torch.device) -> str | None:
     free = _free_bytes(device)
-    if free is None or _HEADROOM * needed <= free:
+    if _HEADROOM * needed <= free:
         return None
     return (
-        f"memory is short: it wants {_HEADROOM * needed / 2**20:,.0f} MiB, and "
-        f"{free / 2**20:,.0f} MiB are free; profile some steps with a smaller batch"
+        f"memory is short. The probe needs {_HEADROOM * needed / 2**20:,.0f} MiB, but only "
+        f"{free / 2**20:,.0f} MiB are free. Profile some steps with a smaller batch"
     )
 
 
-def _free_bytes(device: torch.device) -> int | None:
-    """None if it cannot be told."""
+def _free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return _free_on_host(Path("/"))
+    return min([psutil.virtual_memory().available, *_free_in_cgroups()])
 
 
-def _free_on_host(root: Path) -> int | None:
-    """The least that the machine and the process's control groups leave, on Linux."""
-    found = []
-    with contextlib.suppress(OSError, ValueError):
-        found.append(1024 * _field(root / "proc/meminfo", "MemAvailable:"))
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if controllers in ("", "memory"):
-                for group in (Path(name), *Path(name).parents):
-                    folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
-                    found += _free_in_group(folder, first_version=bool(controllers))
-    return min(found, default=None)
+def _free_in_cgroups() -> Iterator[int]:
+    """The bytes left under each memory limit of a Linux container or job.
 
-
-def _free_in_group(folder: Path, *, first_version: bool) -> list[int]:
-    names = ("limit_in_bytes", "usage_in_bytes") if first_version else ("max", "current")
-    try:
-        limit, used = (int((folder / f"memory.{name}").read_text()) for name in names)
-        return [limit - used + _field(folder / "memory.stat", "inactive_file")]
-    except (OSError, ValueError):  # It has no limit.
-        return []
-
-
-def _field(file: Path, name: str) -> int:
-    words = file.read_text().split()
-    return int(words[words.index(name) + 1])
+    psutil sees only the machine. cgroupspy reads only version 1 of cgroups, and cgroup-monitor
+    neither finds the process's groups nor leaves out the file cache that the kernel can drop.
+    """
+    listing = _ROOT / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controller, name = line.split(":", 2)
+        for group in (Path(name), *Path(name).parents) if controller in _LIMIT_AND_USAGE else ():
+            folder = _ROOT / "sys/fs/cgroup" / controller / group.relative_to("/")
+            with contextlib.suppress(OSError, ValueError):  # This group has no limit.
+                limit, used = (int((folder / n).read_text()) for n in _LIMIT_AND_USAGE[controller])
+                stats = (folder / "memory.stat").read_text().split()
+                yield limit - used + int(stats[stats.index("inactive_file") + 1])

@@ -1,4 +1,7 @@
-"""Whether a file lies on a network file system, where SQLite's WAL mode corrupts it."""
+"""Tells whether a file is on a network file system, where SQLite's WAL mode would corrupt it.
+
+psutil is not used: it prefers /etc/mtab, which need not list what is really mounted.
+"""
 
 from __future__ import annotations
 
