@@ -4,8 +4,8 @@ import random
 
 from gradsift import Policy
 from gradsift.advisor.analysis.thresholds import thresholds
+from gradsift.advisor.cost.estimates import prefixes
 from gradsift.advisor.cost.pricing import predict
-from gradsift.advisor.recommendation.search import prefixes
 
 PLAIN = Policy(format=1, rules=())
 

@@ -15,8 +15,9 @@ from gradsift.advisor.analysis.layers import LayerSummary, summarize
 from gradsift.advisor.analysis.savings import Savings
 from gradsift.advisor.analysis.thresholds import Threshold, sentence
 from gradsift.advisor.comparison.outcomes import applied_policy
+from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.findings import diagnose
-from gradsift.advisor.recommendation.choice import Weighed, recommend
+from gradsift.advisor.recommendation.choice import Considered, recommend
 from gradsift.advisor.recommendation.highway import HighwayAdvice
 from gradsift.policy import Policy
 from gradsift.records import Finding, RunData, RunInfo
@@ -51,6 +52,8 @@ class StepTime:
 
 @dataclass(frozen=True)
 class Report:
+    """The verdict, findings and summaries of one run."""
+
     run: RunInfo
     verdict: str
     time: StepTime | None
@@ -62,7 +65,7 @@ class Report:
     layers: tuple[LayerSummary, ...] = ()
     kernels: tuple[LayerKernels, ...] = ()
     #: For a profile: the policies that the advisor considered, and `magnitude` thresholds.
-    weighed: tuple[Weighed, ...] = ()
+    weighed: tuple[Considered, ...] = ()
     thresholds: tuple[Threshold, ...] = ()
     highway: HighwayAdvice | None = None
     #: For an applied run: its saving as a share, judged by its own full steps.
@@ -71,13 +74,14 @@ class Report:
     held: dict[str, int] = field(default_factory=dict)
 
 
-def report(data: RunData) -> Report:
+def report(data: RunData, estimates: Estimates | None = None) -> Report:
     time = step_time(data)
     notes = (*data.info.notes, *_clipping(data), *filter(None, [ranks.describe(data)]))
     if data.info.kind == "apply":
         return _applied(data, time, notes)
-    findings = diagnose(data)
-    advice = recommend(data, findings=findings)
+    estimates = estimates or Estimates(data)
+    findings = diagnose(data, estimates)
+    advice = recommend(data, findings=findings, estimates=estimates)
     limits = [sentence(advice.thresholds)] if advice.thresholds else []
     return Report(
         run=data.info,

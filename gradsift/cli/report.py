@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gradsift.advisor import Report
 from gradsift.advisor.findings import check_of
-from gradsift.advisor.recommendation.choice import Weighed
+from gradsift.advisor.recommendation.choice import Considered
 from gradsift.cli.printing import line, number, table
 from gradsift.records import Finding, label, some_of
 
@@ -46,18 +46,21 @@ def print_report(report: Report) -> None:
     _print_kernels(report)
 
 
-def print_weighed(weighed: Sequence[Weighed]) -> None:
+def print_weighed(weighed: Sequence[Considered]) -> None:
     if weighed:
-        line()
+        line(
+            "\nThe best policy found with each kind of rule. A policy is worth using only if it "
+            "loses less quality than a shorter run that saves the same time.\n"
+        )
         table(
-            ["best found with", "time saved", "likely harm, of a shorter run's"],
+            ["rules", "time saved", "quality lost (an estimate)"],
             [
                 (
-                    w.rules + (" (chosen)" if w.chosen else ""),
-                    f"{w.time_saved:.1%}",
-                    number(w.harm_against_control, ".0%"),
+                    one.rules + (" (chosen)" if one.chosen else ""),
+                    f"{one.time_saved:.1%}",
+                    _against_shorter_run(one.harm_against_control),
                 )
-                for w in weighed
+                for one in weighed
             ],
         )
 
@@ -71,6 +74,12 @@ def _print_finding(finding: Finding) -> None:
     line(finding.advice)
     if finding.time_at_stake is not None:
         line(f"Fixing this could save at most {finding.time_at_stake:.0%} of training time.")
+
+
+def _against_shorter_run(ratio: float | None) -> str:
+    if ratio is None:
+        return "–"
+    return f"{ratio:.{2 if ratio < 1 else 1}f} times a shorter run's" if ratio else "none"
 
 
 def _print_layers(report: Report) -> None:

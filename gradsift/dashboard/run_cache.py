@@ -10,6 +10,7 @@ from functools import cached_property
 from gradsift import advisor
 from gradsift.advisor.analysis.kernels import LayerKernels, summarize_kernels
 from gradsift.advisor.analysis.layers import LayerSummary, ModuleTime, module_times, summarize
+from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.recommendation.candidates import GoalName
 from gradsift.advisor.summary import StepTime, step_time
 from gradsift.errors import GradsiftError
@@ -27,19 +28,22 @@ class CachedRun:
     def __init__(self, data: RunData) -> None:
         self.data = data
         self.info = data.info
+        self._estimates = Estimates(data)
         self._policies: dict[GoalName, Policy | None] = {}
 
     def recommended(self, goal: GoalName) -> Policy | None:
         if goal == "balanced":
             return self.report.policy
         if goal not in self._policies:
-            found = advisor.recommend(self.data, goal=goal, findings=self.report.findings)
+            found = advisor.recommend(
+                self.data, goal=goal, findings=self.report.findings, estimates=self._estimates
+            )
             self._policies[goal] = found.policy
         return self._policies[goal]
 
     @cached_property
     def report(self) -> advisor.Report:
-        return advisor.report(self.data)
+        return advisor.report(self.data, self._estimates)
 
     @cached_property
     def time(self) -> StepTime | None:

@@ -1,4 +1,4 @@
-"""Reads the loss, and now and then the gradients, for the guards in `policy/brakes.py`."""
+"""Reads the loss, and now and then the gradients, for the guards in `policy/guards.py`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from gradsift.attach.device.tensors import Sampler
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.model.target import Target
 from gradsift.perforate.rank_sync import RankSync
+from gradsift.policy import StepPlan
 from gradsift.policy.guards import GuardState
 
 # Elements of each gradient. The guards look for gross changes, so a few are enough.
@@ -20,6 +21,8 @@ _SAMPLE = 256
 
 
 class GuardMonitor:
+    """Measures what the `min_density` and `backoff` guards go by."""
+
     def __init__(self, target: Target, clock: Clock, rank_sync: RankSync, names: list[str]) -> None:
         self._rank_sync = rank_sync
         self._target = target
@@ -49,9 +52,11 @@ class GuardMonitor:
             self._losses.append(self._latest)
         self._latest = None
 
-    def read(self, brakes: GuardState, step: int, *, skipping: bool) -> None:
+    def read(self, guard_state: GuardState, step: int, plan: StepPlan, *, skipping: bool) -> None:
         """On a device this waits for the backward pass."""
-        gradients = self._target.gradients(range(len(self._names)))
+        gradients = self._target.gradients(
+            number for number in range(len(self._names)) if number not in plan.skipped
+        )
         samples = {number: self._sampler.take(gradient) for number, gradient in gradients.items()}
         scale = float(self._target.gradient_scale(0))
         losses, self._losses = self.losses, []
@@ -61,12 +66,16 @@ class GuardMonitor:
                 values = np.abs(sample()).astype(float)
                 spread = gradients[number].numel() / len(values)
                 sums[number] = spread * np.array([np.count_nonzero(values), values @ values])
-            sums = self._rank_sync.totals(sums)
+            sums = self._rank_sync.all_reduce(sums)
         parameters, names = self._target.parameters, self._names
-        brakes.read_density({names[n]: (float(sums[n][0]), parameters[n].numel()) for n in sums})
+        guard_state.read_density(
+            {names[n]: (float(sums[n][0]), parameters[n].numel()) for n in sums}
+        )
         # Another optimizer's gradients may still carry a scaler's factor.
         first = set(self._target.held_by(0))
         square = sum(float(sums[number][1]) for number in sums if number in first)
-        brakes.read_norm(step, math.sqrt(square) / scale, skipping=skipping)
-        by_step = zip(*self._rank_sync.of_all(losses), strict=False)
-        brakes.read_losses(step, [sum(each) / len(each) for each in by_step], skipping=skipping)
+        guard_state.read_norm(step, math.sqrt(square) / scale, skipping=skipping)
+        by_step = zip(*self._rank_sync.all_gather(losses), strict=False)
+        guard_state.read_losses(
+            step, [sum(each) / len(each) for each in by_step], skipping=skipping
+        )

@@ -13,42 +13,42 @@ from gradsift.attach.device import tensors
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.model.target import Target
-from gradsift.perforate.filling import Filler
 from gradsift.perforate.guard_monitor import GuardMonitor
 from gradsift.perforate.rank_sync import RankSync
-from gradsift.policy import History, Policy, Schedule, Skipped
+from gradsift.policy import History, Policy, Schedule, StepPlan
 from gradsift.policy.guards import READ_EVERY, GuardState
-from gradsift.policy.rules import is_exact
 from gradsift.records import Model
 
 #: A step, and the gradient norms that one optimizer had in it.
 Norms = tuple[int, dict[int, float]]
 
-_HELD = {
+_HELD_BACK = {
     "min_gap": (
-        "The min_gap guard held a rule back: a layer rests at most once in {0.min_gap} steps. "
+        "The min_gap guard held a rule back: a layer is skipped at most once in {0.min_gap} steps. "
         "Lower guards.min_gap to skip more."
     ),
     "max_skipped": (
         "The max_skipped guard held a rule back: at most {0.max_skipped:.0%} of the model's "
-        "elements rest in a step, and never all. Name fewer layers, or raise guards.max_skipped."
+        "elements are skipped in a step, and never all. Name fewer layers, or raise "
+        "guards.max_skipped."
     ),
 }
 
 
 @dataclass(frozen=True)
-class Memory:
-    """All that a pacer carries into the step that it planned last."""
+class PlannerState:
+    """All that a planner knew when it planned its latest step."""
 
     history: History
     #: From optimizers that updated after that step was planned.
     late: list[Norms]
-    brakes: GuardState
+    guard_state: GuardState
     losses: list[float]
-    stale: dict[int, Tensor]
 
 
 class StepPlanner:
+    """Gives each step's plan, from the schedule and from how training is doing."""
+
     def __init__(
         self,
         target: Target,
@@ -56,7 +56,7 @@ class StepPlanner:
         rank_sync: RankSync,
         policy: Policy,
         total_steps: int,
-        caution: Callable[[str], None],
+        warn_once: Callable[[str], None],
     ) -> None:
         model = target.describe()
         self.schedule = Schedule(policy, model, total_steps)
@@ -65,81 +65,80 @@ class StepPlanner:
         self._rank_sync = rank_sync
         self._policy = policy
         self._total_steps = total_steps
-        self._caution = caution
+        self._warn_once = warn_once
         self._history = History.empty(len(model.parameters))
-        # The rests before the step that was planned last: a resumed run plans that step again.
-        self._rests: dict[str, tuple[int, int]] = {}
+        # The skips before the step that was planned last: a resumed run plans that step again.
+        self._skips_before: dict[str, tuple[int, int]] = {}
         self._unread: list[Callable[[], Norms]] = []
         self._late: list[Norms] = []
-        self._brakes = GuardState()
+        self._guard_state = GuardState()
         self._guard_monitor = GuardMonitor(
             target, clock, rank_sync, [one.name for one in model.parameters]
         )
-        self._filler = Filler(target)
-        self._told: set[str] = set()
+        self._warned_guards: set[str] = set()
         guards = policy.guards
-        skips = not all(map(is_exact, policy.rules))
-        self._guarded = skips and bool(guards.backoff or guards.min_density)
+        skips = not all(rule.exact for rule in policy.rules)
+        self._monitoring = skips and bool(guards.backoff or guards.min_density)
 
-    def refit(self, model: Model) -> None:
+    def set_model(self, model: Model) -> None:
         """Go on with the model as its first step showed it."""
         self.schedule = Schedule(self._policy, model, self._total_steps)
 
-    def take_in(self) -> None:
-        """At a step's end: let the rules see the norms that were read since the last."""
+    def end_step(self) -> None:
+        """Let the rules see the norms that were read since the last."""
         for step, norms in self._fetched():
-            self.schedule.read(step, self._history, norms)
+            self.schedule.read_norms(step, self._history, norms)
         self._late, self._unread = [], []
 
-    def plan(self, step: int) -> Skipped:
-        self._rests = dict(self._history.rests)
-        skipped = self.schedule.at(step, self._history)
+    def plan(self, step: int) -> StepPlan:
+        self._skips_before = dict(self._history.skips)
+        plan = self.schedule.at(step, self._history)
         guards = self._policy.guards
-        if skipped.approximate and (holding := self._brakes.holding(guards)):
-            self._history.rests = dict(self._rests)
+        if not plan.exact and (holding := self._guard_state.holding(guards)):
+            self._history.skips = dict(self._skips_before)
             for guard, message in holding.items():
-                self._tell(guard, message)
-            return skipped.exact_only(holding)
-        for guard in skipped.held_by.intersection(_HELD):
-            self._tell(guard, _HELD[guard].format(guards))
-        return skipped
+                self._warn_of_guard(guard, message)
+            return plan.exact_only(holding)
+        for guard in plan.held_by.intersection(_HELD_BACK):
+            self._warn_of_guard(guard, _HELD_BACK[guard].format(guards))
+        return plan
 
     def on_backward(self, backward: Backward) -> None:
-        if self._guarded:
+        if self._monitoring:
             self._guard_monitor.on_backward(backward)
 
-    def before_update(self, optimizer: int, step: int, in_force: Skipped) -> None:
-        """The skipped parameters have no gradients. This reads the others', then fills in."""
-        if optimizer == 0 and self._guarded:
+    def before_update(self, optimizer: int, step: int, plan: StepPlan) -> None:
+        """Read the gradients that this step computed, as far as the rules and guards need them."""
+        if optimizer == 0 and self._monitoring:
             self._guard_monitor.end_step()
             first = self.schedule.first_step
             if step % READ_EVERY == 0 or step == first - 1:
-                self._guard_monitor.read(self._brakes, step, skipping=step >= first)
-        if wanted := self.schedule.to_read(step):
+                self._guard_monitor.read(self._guard_state, step, plan, skipping=step >= first)
+        if wanted := self.schedule.norms_to_read(step) - plan.skipped:
             held = (number for number in self._target.held_by(optimizer) if number in wanted)
             self._read_norms(optimizer, step, self._target.gradients(held))
-        keep = self.schedule.to_keep(step, self._history)
-        self._filler.before_update(optimizer, in_force.stale, keep)
 
-    def memory(self) -> Memory:
+    def gradients_to_keep(self, step: int) -> set[int]:
+        return self.schedule.gradients_to_keep(step, self._history)
+
+    def state(self) -> PlannerState:
         history = copy.deepcopy(self._history)
-        history.rests = dict(self._rests)
-        brakes = self._brakes.model_copy(deep=True)
+        history.skips = dict(self._skips_before)
+        guard_state = self._guard_state.model_copy(deep=True)
         losses = self._guard_monitor.losses
-        return Memory(history, self._fetched(), brakes, losses, dict(self._filler.kept))
+        return PlannerState(history, self._fetched(), guard_state, losses)
 
-    def recall(self, memory: Memory) -> None:
-        self._history, self._late, self._brakes = memory.history, memory.late, memory.brakes
-        self._guard_monitor.losses = memory.losses
-        self._filler.kept = memory.stale
+    def load_state(self, state: PlannerState) -> None:
+        self._history, self._late, self._guard_state = state.history, state.late, state.guard_state
+        self._guard_monitor.losses = state.losses
 
     def _read_norms(self, optimizer: int, step: int, gradients: dict[int, Tensor]) -> None:
         numbers = list(gradients)
         norms = tensors.norms(list(gradients.values()), self._clock, exact=False)
         scale = self._clock.keep(self._target.gradient_scale(optimizer))
-        if self._rank_sync.together:  # Now, as one rank alone may ask for the state.
+        if self._rank_sync.distributed:  # Now, as one rank alone may ask for the state.
             self._clock.stamp().wait()
-            squares = self._rank_sync.totals(dict(zip(numbers, norms() ** 2, strict=True)))
+            squares = self._rank_sync.all_reduce(dict(zip(numbers, norms() ** 2, strict=True)))
             whole = np.sqrt([*squares.values()])
             numbers, norms = list(squares), lambda: whole
         self._unread.append(
@@ -152,7 +151,7 @@ class StepPlanner:
             self._clock.stamp().wait()
         return self._late + [read() for read in self._unread]
 
-    def _tell(self, guard: str, message: str) -> None:
-        if guard not in self._told:
-            self._told.add(guard)
-            self._caution(message)
+    def _warn_of_guard(self, guard: str, message: str) -> None:
+        if guard not in self._warned_guards:
+            self._warned_guards.add(guard)
+            self._warn_once(message)

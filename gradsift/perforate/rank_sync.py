@@ -19,28 +19,31 @@ _T = TypeVar("_T")
 
 
 class RankSync:
-    """Every rank calls the same methods in the same order. In one process they change nothing."""
+    """Gives every rank the same inputs to its plan.
+
+    Every rank calls the same methods in the same order. In one process they change nothing.
+    """
 
     def __init__(self, target: Target, channel: RankChannel | None) -> None:
-        self.together = channel is not None
+        self.distributed = channel is not None
         self._target = target
         self._channel = channel
 
-    def of_all(self, value: _T) -> list[_T]:
+    def all_gather(self, value: _T) -> list[_T]:
         """Each rank's, in order."""
         return [value] if self._channel is None else self._channel.exchange(value)
 
-    def confirm(self, terms: Mapping[str, object]) -> None:
+    def require_equal(self, settings: Mapping[str, object]) -> None:
         """Raises on every rank unless they all have the same terms."""
-        first, *others = self.of_all(terms)
-        for name in terms:
+        first, *others = self.all_gather(settings)
+        for name in settings:
             if any(other[name] != first[name] for other in others):
                 raise PolicyError(
                     f"The policy cannot be applied: the ranks differ in their {name}. "
                     "Give every rank the same, and load a saved state on every rank."
                 )
 
-    def totals(self, sums: dict[int, Floats]) -> dict[int, Floats]:
+    def all_reduce(self, sums: dict[int, Floats]) -> dict[int, Floats]:
         """From sums over this rank's part of each gradient, the sums over the whole."""
         if self._channel is None:
             return sums

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from torch.optim import Optimizer
@@ -19,13 +20,12 @@ from gradsift.attach.lifecycle.run import Run
 from gradsift.attach.model.target import Modules, Optimizers, Target
 from gradsift.errors import GradsiftError, say, warn, whole_number
 from gradsift.perforate import limits, state
-from gradsift.perforate.dropping import Dropper
-from gradsift.perforate.freezing import Freezer
-from gradsift.perforate.highways import Highways
+from gradsift.perforate.mechanisms import mechanisms_for
+from gradsift.perforate.mechanisms.base import RunContext
 from gradsift.perforate.planner import StepPlanner
 from gradsift.perforate.rank_sync import RankSync
 from gradsift.perforate.skip_recorder import SkipRecorder
-from gradsift.perforate.state import Structure
+from gradsift.perforate.structure import Structure
 from gradsift.policy import Policy
 from gradsift.policy.schema import as_policy, to_text
 from gradsift.records import Status, Step
@@ -75,6 +75,8 @@ def _has_stepped(optimizer: Optimizer) -> bool:
 
 
 class AppliedRun(Run):
+    """A run under a policy. It hands the planner's plan for each step to the mechanisms."""
+
     _attached: ClassVar[list[AppliedRun]] = []
 
     def __init__(
@@ -94,51 +96,58 @@ class AppliedRun(Run):
         self._resumed = start_step > 0
         self._begun = False
         self._warned: set[str] = set()
-        self._freezer = Freezer(target)
-        self._dropper = Dropper(target)
         self._model = target.describe()
-        self._highways = Highways(target, self._clock, self._rank_sync, self._caution, writer.note)
         self._skip_recorder = SkipRecorder(self._model)
         self._structure: Structure | None = None
         self._graph_tracer = GraphTracer(target) if policy.rules else None
         self._planner = StepPlanner(
-            target, self._clock, self._rank_sync, policy, total_steps, self._caution
+            target, self._clock, self._rank_sync, policy, total_steps, self._warn_once
         )
+        context = RunContext(
+            target, self._clock, self._rank_sync, self._planner, self._warn_once, writer.note
+        )
+        self._mechanisms = [
+            kind(context) for kind in mechanisms_for(self._planner.schedule.resolved)
+        ]
         self._savings = Savings()
         self._skipping: set[int] = set()
         #: Told the number of steps done, in place of the closing line. A trial shows its own.
         self._progress: Callable[[int], None] | None = None
-        self._planned = self._planner.plan(start_step)
+        self._next_plan = self._planner.plan(start_step)
         # The plan of the latest backward pass. A second optimizer updates after the step has ended.
-        self._in_force = self._planned
-        self._arm()
+        self._latest_plan = self._next_plan
+        self._install(start_step)
 
     def state_dict(self) -> dict[str, Any]:
         """What `load_state_dict` needs to resume bit for bit. Save it with the optimizer's."""
-        memory, risen = self._planner.memory(), self._highways.risen
-        return state.save(self._steps.current.step, self._structure, memory, risen, self._model)
+        own = {key: value for one in self._mechanisms for key, value in one.state_dict().items()}
+        step = self._steps.current.step
+        return state.save(
+            state.RunState(step, self._structure, self._planner.state(), own), self._model
+        )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from a saved state. Call it before the first step."""
         if self._begun or self._closer.ended:
             raise GradsiftError("load_state_dict must come before the run's first step.")
-        step, structure, memory, risen = state.restore(state_dict, self._target.describe())
-        if structure is not None and self._policy.rules:
-            self._adopt(structure)
-        self._planner.recall(memory)
-        self._highways.risen = risen
+        saved = state.restore(state_dict, self._target.describe())
+        if saved.structure is not None and self._policy.rules:
+            self._set_structure(saved.structure)
+        self._planner.load_state(saved.planner)
+        for mechanism in self._mechanisms:
+            mechanism.load_state_dict(saved.mechanisms)
         self._resumed = True
-        self._steps.restart_at(step)
-        self._in_force = self._planned = self._planner.plan(step)
-        self._arm()
+        self._steps.restart_at(saved.step)
+        self._latest_plan = self._next_plan = self._planner.plan(saved.step)
+        self._install(saved.step)
 
     def _pause(self) -> None:
         """Between two steps: stand aside while another run trains in this process."""
         self._loop.pause()
-        self._disarm()
+        self._remove_mechanisms()
 
     def _resume(self) -> None:
-        self._arm()
+        self._install(self._steps.current.step)
         self._loop.resume()
 
     @classmethod
@@ -152,67 +161,59 @@ class AppliedRun(Run):
     def _on_backward(self, backward: Backward) -> Callable[[], None] | None:
         if self._target.parallelism and self._target.parallelism.meets_in_forward:
             self._ranks.join()  # Now, as FSDP2 hangs in a pass that ranks disagree about.
-        self._in_force = self._planned
-        seen = None if self._graph_tracer is None else self._graph_tracer.add_pass(backward.roots)
-        outermost = not autograd.in_backward()
-        if outermost:
-            self._freezer.before_backward()
-            self._planner.on_backward(backward)
-        unhook = self._highways.on_backward(backward) if outermost else None
-
-        def end() -> None:
-            if unhook is not None:
-                unhook()
-            if seen is not None:
-                seen.release()
-            if outermost:  # Now, so that the user's gradient clipping does not count them.
-                self._discard(self._in_force.frozen)
-                self._freezer.after_backward()
-
-        return end
+        self._latest_plan = self._next_plan
+        with contextlib.ExitStack() as endings:
+            if self._graph_tracer and (seen := self._graph_tracer.add_pass(backward.roots)):
+                endings.callback(seen.release)
+            if not autograd.in_backward():
+                self._planner.on_backward(backward)
+                for mechanism in self._mechanisms:
+                    if ending := mechanism.before_backward(self._latest_plan, backward):
+                        endings.callback(ending)
+            return endings.pop_all().close
 
     def _on_joined(self) -> None:
         saved = self.state_dict()
         for own in ("losses", "stale"):
             del saved[own]
         rules = self._policy.seed, self._policy.guards, self._policy.rules
-        terms = {"policy": repr(rules), "total_steps": self._total_steps}
-        self._rank_sync.confirm(terms | {"first step": saved["step"], "state": repr(saved)})
+        settings = {"policy": repr(rules), "total_steps": self._total_steps}
+        self._rank_sync.require_equal(
+            settings | {"first step": saved["step"], "state": repr(saved)}
+        )
 
     def _on_alone(self, channel: RankChannel) -> None:
         if self._policy.rules:
-            self._planner.schedule.fit.refuse([limits.ALONE])
+            self._planner.schedule.resolved.raise_problems([limits.NOT_ON_EVERY_RANK])
         super()._on_alone(channel)
 
     def _before_update(self, optimizer: int, pending: PendingStep) -> None:
-        if self._policy.rules and (problems := limits.late(self._target)):
-            self._planner.schedule.fit.refuse(problems)
+        if self._policy.rules and (problems := limits.distributed_problems(self._target)):
+            self._planner.schedule.resolved.raise_problems(problems)
         if self._graph_tracer is not None:
             self._finish_graph_tracer(self._graph_tracer)
         if not self._begun:
             self._begun = True
             if self._policy.rules and not self._resumed:
-                self._check_fresh()
-        # A gradient of zeros, as `zero_grad(set_to_none=False)` leaves, would still move a weight.
-        self._discard(self._in_force.frozen)
-        for branch in self._model.branches or ():
-            if branch.name in self._in_force.dropped:
-                self._discard(branch.parameters)
-        self._planner.before_update(optimizer, pending.step, self._in_force)
+                self._warn_if_optimizer_has_stepped()
+        for mechanism in self._mechanisms:
+            mechanism.before_update(self._latest_plan, optimizer, pending.step)
+        self._planner.before_update(optimizer, pending.step, self._latest_plan)
 
     def _after_update(self, optimizer: int, pending: PendingStep) -> None:
-        if optimizer == 0:
-            pending.skips = self._skip_recorder.skips(
-                pending.step, self._in_force, self._highways.taken()
-            )
-            pending.probes = self._highways.checks
-            pending.columns["held_by"] = ",".join(sorted(self._in_force.held_by)) or None
-            if pending.skips:
-                self._skipping.add(pending.step)
-            self._highways.end_step()
-            self._planner.take_in()
-            self._planned = self._planner.plan(pending.step + 1)
-            self._arm(pending.step + 1)
+        if optimizer != 0:
+            return
+        plan = self._latest_plan
+        done = [
+            one for mechanism in self._mechanisms for one in mechanism.after_update(plan, pending)
+        ]
+        pending.skips = self._skip_recorder.skips(pending.step, done)
+        pending.columns["held_by"] = ",".join(sorted(plan.held_by)) or None
+        if pending.skips:
+            self._skipping.add(pending.step)
+        self._planner.end_step()
+        self._next_plan = self._planner.plan(pending.step + 1)
+        self._install(pending.step + 1)
 
     def _on_stored(self, step: Step) -> None:
         self._savings.add(step, skipped=step.step in self._skipping)
@@ -235,67 +236,54 @@ class AppliedRun(Run):
     def _detach(self) -> None:
         self._attached.remove(self)
         self._stop_graph_tracer()
-        self._disarm()
+        self._remove_mechanisms()
 
-    def _disarm(self) -> None:
-        self._freezer.arm(())
-        self._dropper.arm(())
-        self._highways.arm((), self._steps.current.step)
+    def _install(self, step: int) -> None:
+        for mechanism in self._mechanisms:
+            mechanism.install(self._next_plan, step)
 
-    def _arm(self, step: int | None = None) -> None:
-        self._highways.arm(
-            self._planned.highways, self._steps.current.step if step is None else step
-        )
-        # Until the structure is known, frozen parameters' gradients are computed and discarded.
-        if self._structure is not None:
-            # FSDP2 takes what is frozen in its first forward pass to be frozen for good.
-            if self._begun or not self._target.sharded:
-                self._freezer.arm(self._planned.frozen - self._structure.feeding)
-            self._dropper.arm(self._planned.dropped)
-
-    def _discard(self, parameters: Collection[int]) -> None:
-        for number in parameters:
-            self._target.parameters[number].grad = None
+    def _remove_mechanisms(self) -> None:
+        for mechanism in self._mechanisms:
+            mechanism.remove()
 
     def _finish_graph_tracer(self, graph_tracer: GraphTracer) -> None:
         if self._target.compiled or not graph_tracer.passes:
-            self._planner.schedule.fit.refuse([limits.HIDDEN])
+            self._planner.schedule.resolved.raise_problems([limits.NO_GRAPH])
         # A model's path may depend on its batch.
-        seen = self._rank_sync.of_all(
+        seen = self._rank_sync.all_gather(
             Structure(graph_tracer.model(), frozenset(graph_tracer.feeding_checkpoints()))
         )
-        self._adopt(
-            Structure(seen[0].model, frozenset[int]().union(*(one.feeding for one in seen)))
+        self._set_structure(
+            Structure(
+                seen[0].model, frozenset[int]().union(*(one.before_checkpoints for one in seen))
+            )
         )
         self._steps.current.columns["traced"] = True
 
-    def _adopt(self, structure: Structure) -> None:
-        self._planner.refit(structure.model)
+    def _set_structure(self, structure: Structure) -> None:
+        self._planner.set_model(structure.model)
         self._stop_graph_tracer()
         self._structure, self._model = structure, structure.model
         self._skip_recorder = SkipRecorder(structure.model)
         self._writer.put(structure.model)
-        for caution in self._planner.schedule.fit.cautions():
-            self._caution(caution)
-        if not structure.feeding.isdisjoint(self._planner.schedule.freezable):
-            self._caution(
-                "Frozen layers feed a reentrant checkpoint, so their gradients are computed and "
-                "then discarded. Checkpoint with use_reentrant=False to save that time."
-            )
+        for caution in self._planner.schedule.resolved.cautions():
+            self._warn_once(caution)
+        for mechanism in self._mechanisms:
+            mechanism.set_structure(structure)
 
     def _stop_graph_tracer(self) -> None:
         graph_tracer, self._graph_tracer = self._graph_tracer, None
         if graph_tracer is not None:
             graph_tracer.remove()
 
-    def _check_fresh(self) -> None:
+    def _warn_if_optimizer_has_stepped(self) -> None:
         if any(_has_stepped(optimizer) for optimizer in self._target.optimizers):
-            self._caution(
+            self._warn_once(
                 "The optimizer has already taken steps, but the policy starts again from step 0. "
                 "To resume, pass start_step= or call run.load_state_dict()."
             )
 
-    def _caution(self, message: str) -> None:
+    def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             self._writer.note(message)

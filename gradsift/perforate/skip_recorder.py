@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 import numpy as np
 
-from gradsift.policy import Skipped
+from gradsift.perforate.mechanisms.base import Done
 from gradsift.records import Flags, Model, Skip
 
-#: Parameters' numbers, or modules' names.
-_Members = Collection[int | str]
+#: Parameters' indices, or modules' names.
+_Members = frozenset[int | str]
 
 
 class SkipRecorder:
+    """Makes a step's rows of the table `skips`: one for each kind of rule that did anything."""
+
     def __init__(self, model: Model) -> None:
         self._parameters = model.parameters
         self._modules = {name: number for number, name in enumerate(model.modules)}
         # Most steps skip what the one before did.
         self._last: dict[str, tuple[_Members, Flags | None]] = {}
 
-    def skips(self, step: int, skipped: Skipped, highways: Collection[str]) -> list[Skip]:
+    def skips(self, step: int, done: Done) -> list[Skip]:
+        by_kind: dict[str, _Members] = {}
+        for kind, some in done:
+            by_kind[kind] = by_kind[kind] | some if kind in by_kind else some
         skips = []
-        by_rule: list[tuple[str, _Members]] = [*skipped.kinds]
-        by_rule += [("branch_drop", skipped.dropped), ("highway", highways)]
-        for rule, members in by_rule:
-            if rule not in self._last or self._last[rule][0] != members:
-                self._last[rule] = members, self._flags(members)
-            if (flags := self._last[rule][1]) is not None:
-                skips.append(Skip(step, rule, flags))
+        for kind, members in by_kind.items():
+            if kind not in self._last or self._last[kind][0] != members:
+                self._last[kind] = members, self._flags(members)
+            if (flags := self._last[kind][1]) is not None:
+                skips.append(Skip(step, kind, flags))
         return skips
 
     def _flags(self, members: _Members) -> Flags | None:

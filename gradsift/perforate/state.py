@@ -14,22 +14,27 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 from torch import Tensor
 
 from gradsift.errors import GradsiftError
-from gradsift.perforate.planner import Memory
+from gradsift.perforate.planner import PlannerState
+from gradsift.perforate.structure import Structure
 from gradsift.policy import History
 from gradsift.policy.guards import GuardState
 from gradsift.records import Branch, Model
 
 
 @dataclass(frozen=True)
-class Structure:
-    """What the first step showed."""
+class RunState:
+    """All that an applied run needs to resume. Parameters are indices here."""
 
-    model: Model
-    #: Parameters that must go on requiring a gradient, as they feed a reentrant checkpoint.
-    feeding: frozenset[int] = frozenset()
+    step: int
+    structure: Structure | None
+    planner: PlannerState
+    #: The keys that the mechanisms gave.
+    mechanisms: dict[str, Any]
 
 
-class _Structure(BaseModel):
+class _SavedStructure(BaseModel):
+    """A `Structure` as it is saved."""
+
     #: In execution order.
     layers: list[str]
     #: Each branch's own parameters.
@@ -40,47 +45,50 @@ class _Structure(BaseModel):
     feeding: list[str]
 
 
-class _Saved(BaseModel):
+class _SavedState(BaseModel):
+    """A `RunState` as it is saved. The keys are a released format, so they keep their spelling."""
+
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
     format: Literal[1]
     step: NonNegativeInt
     #: None if no step has been seen.
-    structure: _Structure | None
+    structure: _SavedStructure | None
     #: The last norm, its moving average, and that of its square.
     norms: dict[str, tuple[float, float, float]]
+    #: `History.skips`.
     rests: dict[str, tuple[int, int]]
     late: list[tuple[int, dict[str, float]]]
     brakes: GuardState
     losses: list[float]
-    stale: dict[str, Tensor]
+
+    # The mechanisms' keys.
+    stale: dict[str, Tensor] = {}
     #: By a `highway` rule's place in the file: the k that it has risen to.
-    risen: dict[int, NonNegativeInt]
+    risen: dict[int, NonNegativeInt] = {}
 
 
-def save(
-    step: int, structure: Structure | None, memory: Memory, risen: dict[int, int], model: Model
-) -> dict[str, Any]:
+def save(state: RunState, model: Model) -> dict[str, Any]:
     names = [parameter.name for parameter in model.parameters]
-    history = memory.history
+    planner, history = state.planner, state.planner.history
     rows = np.stack([history.norms, history.averages, history.squares], axis=1)
-    return _Saved(
+    stale = {names[number]: one for number, one in state.mechanisms.get("stale", {}).items()}
+    return _SavedState(
         format=1,
-        step=step,
-        structure=None if structure is None else _named(structure, names),
+        step=state.step,
+        structure=None if state.structure is None else _named(state.structure, names),
         norms={names[n]: rows[n].tolist() for n in np.flatnonzero(~np.isnan(rows).all(axis=1))},
-        rests=history.rests,
-        late=[(at, {names[n]: norm for n, norm in norms.items()}) for at, norms in memory.late],
-        brakes=memory.brakes,
-        losses=memory.losses,
-        stale={names[number]: gradient for number, gradient in memory.stale.items()},
-        risen=risen,
+        rests=history.skips,
+        late=[(at, {names[n]: norm for n, norm in norms.items()}) for at, norms in planner.late],
+        brakes=planner.guard_state,
+        losses=planner.losses,
+        **state.mechanisms | {"stale": stale},
     ).model_dump()
 
 
-def restore(state: object, model: Model) -> tuple[int, Structure | None, Memory, dict[int, int]]:
+def restore(state: object, model: Model) -> RunState:
     try:
-        saved = _Saved.model_validate(state)
+        saved = _SavedState.model_validate(state)
     except ValidationError:
         raise GradsiftError(
             "This is not the state of an applied run, or it is from a newer gradsift. "
@@ -91,26 +99,26 @@ def restore(state: object, model: Model) -> tuple[int, Structure | None, Memory,
     rows = np.full((3, len(numbers)), np.nan)
     for name, values in saved.norms.items():
         rows[:, numbers[name]] = values
-    memory = Memory(
+    planner = PlannerState(
         history=History(rows[0], rows[1], rows[2], saved.rests),
         late=[(at, {numbers[n]: norm for n, norm in norms.items()}) for at, norms in saved.late],
-        brakes=saved.brakes,
+        guard_state=saved.brakes,
         losses=saved.losses,
-        stale={numbers[name]: gradient for name, gradient in saved.stale.items()},
     )
     structure = None if saved.structure is None else _numbered(saved.structure, model, numbers)
-    return saved.step, structure, memory, saved.risen
+    stale = {numbers[name]: gradient for name, gradient in saved.stale.items()}
+    return RunState(saved.step, structure, planner, dict(saved) | {"stale": stale})
 
 
-def _refuse_other_model(saved: _Saved, model: Model, numbers: dict[str, int]) -> None:
+def _refuse_other_model(saved: _SavedState, model: Model, numbers: dict[str, int]) -> None:
     used = {*saved.norms, *saved.stale}.union(*(norms for _, norms in saved.late))
     known = saved.structure
     if known is not None:
         used.update(known.feeding, *known.branches.values())
     problems = [f"this one has no {name!r}" for name in sorted(used.difference(numbers))]
     if known is not None:
-        strangers = {*known.branches, *known.layers, *known.joins}.difference(model.modules)
-        problems += [f"this one has no {name!r}" for name in sorted(strangers)]
+        unknown = {*known.branches, *known.layers, *known.joins}.difference(model.modules)
+        problems += [f"this one has no {name!r}" for name in sorted(unknown)]
         problems += [f"it has no {name!r}" for name in model.layers if name not in known.layers]
     problems += [
         f"its {name!r} has another size"
@@ -124,19 +132,19 @@ def _refuse_other_model(saved: _Saved, model: Model, numbers: dict[str, int]) ->
         )
 
 
-def _named(structure: Structure, names: list[str]) -> _Structure:
+def _named(structure: Structure, names: list[str]) -> _SavedStructure:
     model = structure.model
-    return _Structure(
+    return _SavedStructure(
         layers=list(model.layers),
         branches={b.name: [names[number] for number in b.parameters] for b in model.branches or ()},
         joins=list(model.joins or ()),
         trainable=[parameter.name for parameter in model.parameters if parameter.trainable],
         unused=[parameter.name for parameter in model.parameters if parameter.unused],
-        feeding=[names[number] for number in sorted(structure.feeding)],
+        feeding=[names[number] for number in sorted(structure.before_checkpoints)],
     )
 
 
-def _numbered(saved: _Structure, model: Model, numbers: dict[str, int]) -> Structure:
+def _numbered(saved: _SavedStructure, model: Model, numbers: dict[str, int]) -> Structure:
     trainable, unused = set(saved.trainable), set(saved.unused)
     model = dataclasses.replace(
         model,

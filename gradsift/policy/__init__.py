@@ -1,21 +1,21 @@
-"""The policy: its file, its layer names, and what it skips at each step. Pure, with no torch."""
+"""The policy: its file, its rules, and the actions that they plan for each step. It is pure."""
 
+from gradsift.policy.actions import Action, DropBranches, SkipParameters, StepPlan, Truncate
+from gradsift.policy.guards import Guards
 from gradsift.policy.history import History
-from gradsift.policy.rules import BranchDrop, Fisher, Freeze, Highway, Magnitude, Periodic, Rule
-from gradsift.policy.schedule import Schedule, Skipped
-from gradsift.policy.schema import Guards, Policy
+from gradsift.policy.rules.base import Rule
+from gradsift.policy.schedule import Schedule
+from gradsift.policy.schema import Policy
 
 __all__ = [
-    "BranchDrop",
-    "Fisher",
-    "Freeze",
+    "Action",
+    "DropBranches",
     "Guards",
-    "Highway",
     "History",
-    "Magnitude",
-    "Periodic",
     "Policy",
     "Rule",
     "Schedule",
-    "Skipped",
+    "SkipParameters",
+    "StepPlan",
+    "Truncate",
 ]

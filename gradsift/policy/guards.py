@@ -1,4 +1,4 @@
-"""The two guards that go by how training is doing: `min_density` and `backoff`."""
+"""The limits on skipping, and the state of the two that watch how training is doing."""
 
 from __future__ import annotations
 
@@ -8,17 +8,37 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import BaseModel
 
-from gradsift.policy.schema import Guards
+from gradsift.policy.section import Section
+from gradsift.policy.values import Interval, Point, Share
 
 #: Steps between readings.
 READ_EVERY = 10
 # The gradient norm has blown up at this many times its usual largest, which may grow by the second
 # factor at a reading.
-_NORM_BLOWN, _NORM_GROWTH = 10.0, 1.5
+_NORM_LIMIT, _NORM_GROWTH = 10.0, 1.5
+
+
+class Guards(Section):
+    """Limits on what the rules may skip."""
+
+    #: Nothing is skipped before it.
+    warmup: Point = 0.1
+    #: Rates then rise to their full value over this span.
+    ramp: Point = 0.1
+    #: A layer is skipped at most once in this many steps, by the intermittent rules that obey it.
+    min_gap: Interval = 3
+    #: The intermittent rules together skip at most this share of the model's elements in a step.
+    max_skipped: Share = 0.3
+    #: Nothing is skipped while a smaller share of the gradients' elements is nonzero.
+    min_density: Share = 0.05
+    #: Skipping ends if the loss or the gradient norm blows up.
+    backoff: bool = True
+    #: Why a guard is not at its default.
+    reason: str | None = None
 
 
 class GuardState(BaseModel):
-    """The guards' state, which goes into a checkpoint as it is."""
+    """What `min_density` and `backoff` have seen of a run. It goes into a checkpoint as it is."""
 
     #: Why `backoff` has ended all skipping, if it has.
     blown: str | None = None
@@ -41,7 +61,7 @@ class GuardState(BaseModel):
         if guards.backoff and self.blown:
             found["backoff"] = (
                 f"The backoff guard has ended all skipping: {self.blown}. Training goes on with "
-                "plain backprop. If the run does not recover, go back to a checkpoint."
+                "plain backpropagation. If the run does not recover, go back to a checkpoint."
             )
         if self.density < guards.min_density:
             found["min_density"] = (
@@ -57,22 +77,24 @@ class GuardState(BaseModel):
     def read_norm(self, step: int, norm: float, *, skipping: bool) -> None:
         largest = self.largest_norm
         if not math.isfinite(norm):
-            self._blow(f"the gradient norm was {norm} at step {step}", skipping)
+            self._back_off(f"the gradient norm was {norm} at step {step}", skipping)
         elif not largest or not skipping:
             self.largest_norm = max(norm, largest or 0.0)
-        elif norm > _NORM_BLOWN * largest:
-            self._blow(f"the gradient norm rose from {largest:.3g} to {norm:.3g} by step {step}")
+        elif norm > _NORM_LIMIT * largest:
+            self._back_off(
+                f"the gradient norm rose from {largest:.3g} to {norm:.3g} by step {step}"
+            )
         else:
             self.largest_norm = max(largest, min(norm, _NORM_GROWTH * largest))
 
     def read_losses(self, step: int, losses: Sequence[float], *, skipping: bool) -> None:
         """Take in the losses since the last reading. Their median ignores a hard batch or two."""
         if not all(map(math.isfinite, losses)):
-            self._blow(f"the loss was not finite by step {step}", skipping)
+            self._back_off(f"the loss was not finite by step {step}", skipping)
         elif len(losses) >= READ_EVERY // 2:
-            self._read_typical(step, statistics.median(losses), max(losses) - min(losses), skipping)
+            self._read_median(step, statistics.median(losses), max(losses) - min(losses), skipping)
 
-    def _read_typical(self, step: int, loss: float, spread: float, skipping: bool) -> None:
+    def _read_median(self, step: int, loss: float, spread: float, skipping: bool) -> None:
         if self.first_loss is None:
             self.first_loss = loss
         if self.lowest_loss is None or self.loss_limit is None or loss < self.lowest_loss:
@@ -81,10 +103,10 @@ class GuardState(BaseModel):
             self.lowest_loss, self.loss_limit = loss, loss + room
         elif loss > self.loss_limit:
             rose = f"the loss rose from {self.lowest_loss:.3g} to {loss:.3g} by step {step}"
-            self._blow(rose, skipping)
+            self._back_off(rose, skipping)
             # Before any skipping the rise is the run's own, so it sets the level to go by.
             self.lowest_loss = None
 
-    def _blow(self, why: str, skipping: bool = True) -> None:
+    def _back_off(self, why: str, skipping: bool = True) -> None:
         if skipping and self.blown is None:
             self.blown = why

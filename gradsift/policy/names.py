@@ -54,3 +54,16 @@ def shortest(chosen: Sequence[str], others: Iterable[str]) -> list[str]:
         [above for above in ancestors(name) if above not in taken] or [name] for name in chosen
     )
     return list(dict.fromkeys(free[-1] for free in highest))
+
+
+def names_for(model: Model, chosen: frozenset[int]) -> tuple[str, ...]:
+    """The fewest names for these parameters, in execution order. They may cover untrained ones."""
+    order = {name: position for position, name in enumerate(model.layers)}
+    numbers = sorted(chosen, key=lambda number: (order[model.parameters[number].layer], number))
+    others = (p for n, p in enumerate(model.parameters) if n not in chosen and p.trainable)
+    return tuple(
+        shortest(
+            [name for number in numbers for name in model.parameters[number].names],
+            [name for parameter in others for name in parameter.names],
+        )
+    )

@@ -1,4 +1,4 @@
-"""Which layers skip at which step.
+"""Which actions each step takes: what the rules plan, cut down to what the guards allow.
 
 The one schedule drives both `apply` and the prediction, so that they cannot disagree.
 """
@@ -6,193 +6,170 @@ The one schedule drives both `apply` and the prediction, so that they cannot dis
 from __future__ import annotations
 
 import functools
-import hashlib
-import itertools
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from gradsift.policy.actions import (
+    Action,
+    DropBranches,
+    SkipLayer,
+    SkipParameters,
+    StepPlan,
+    union,
+)
 from gradsift.policy.history import History
-from gradsift.policy.resolved import ResolvedPolicy, ResolvedRule
-from gradsift.policy.resting import Layer, Resting, resting_rules
-from gradsift.policy.rules import BranchDrop, Highway, is_exact
+from gradsift.policy.resolved import ResolvedPolicy
+from gradsift.policy.rules.context import StepContext
 from gradsift.policy.schema import Policy
-from gradsift.records import Floats, Model
-
-
-@dataclass(frozen=True)
-class Skipped:
-    """What one step leaves out. Parameters are indices into `Model.parameters`."""
-
-    #: The parameters whose gradients are not computed, under any rule but `branch_drop`.
-    frozen: frozenset[int] = frozenset()
-    #: Names of branches.
-    dropped: frozenset[str] = frozenset()
-    #: The part of `frozen` that gets its last gradient again.
-    stale: frozenset[int] = frozenset()
-    #: `frozen`, by the kind of rule that asked for it.
-    kinds: tuple[tuple[str, frozenset[int]], ...] = ()
-    #: The guards that held a rule back.
-    held_by: frozenset[str] = frozenset()
-    #: The `highway` rules that act.
-    highways: tuple[ResolvedRule[Highway], ...] = ()
-
-    @property
-    def approximate(self) -> bool:
-        """Whether the step's gradient differs from backprop's."""
-        truncated = not all(is_exact(fitted.rule) for fitted in self.highways)
-        return bool(self.frozen or self.dropped or truncated)
-
-    def exact_only(self, held_by: Collection[str] = ()) -> Skipped:
-        """What is left of it when guards stop all skipping."""
-        exact = tuple(fitted for fitted in self.highways if is_exact(fitted.rule))
-        return Skipped(held_by=frozenset(held_by), highways=exact)
-
-
-def _draw(seed: int, step: int, name: str) -> float:
-    """Uniform in [0, 1). A hash has no state to resume, and leaves the user's generators alone."""
-    digest = hashlib.blake2b(f"{seed}/{step}/{name}".encode(), digest_size=6).digest()
-    return int.from_bytes(digest, "big") / 2**48
-
-
-@functools.lru_cache(maxsize=4096)
-def _draws(seed: int, step: int, names: tuple[str, ...]) -> Floats:
-    """Kept, since pricing plays the same steps again for every change to a policy."""
-    return np.array([_draw(seed, step, name) for name in names])
+from gradsift.records import Model
 
 
 class Schedule:
-    """A policy fitted to a model and a run's length. Raises `PolicyError` if it does not fit."""
+    """Plans the steps of one run. Raises `PolicyError` if the policy does not fit the model."""
 
     def __init__(self, policy: Policy, model: Model, total_steps: int) -> None:
-        self.fit = ResolvedPolicy(policy, model, total_steps)
-        self.fit.refuse()
+        self.resolved = ResolvedPolicy(policy, model, total_steps)
+        self.resolved.raise_problems()
         self._policy = policy
-        self._model = model
-        self._drops = self.fit.of_kind(BranchDrop)
-        self._highways = self.fit.of_kind(Highway)
-        self._resting = resting_rules(self.fit)
+        self._rules = self.resolved.rules
         self._sizes = [parameter.size for parameter in model.parameters]
+        # One of these must train in every step: `backward()` raises on a loss that needs none.
+        self._learning = model.learning_parameters()
         self._inside = {branch.name: branch.parameters for branch in model.branches or ()}
-        self._outside = self.fit.training.difference(*self._inside.values())
+        self._outside = self._learning.difference(*self._inside.values())
+        # Most steps plan the same large skips as the one before.
+        self._merged_once = functools.lru_cache(maxsize=32)(_merged)
 
     @property
-    def freezable(self) -> frozenset[int]:
-        """The parameters that any rule may freeze for a step."""
-        return frozenset[int]().union(*(fitted.parameters for fitted in self.fit.rules))
+    def skippable(self) -> frozenset[int]:
+        """The parameters that any rule may skip."""
+        return union(resolved.targets.parameters for resolved in self._rules)
 
     @property
     def first_step(self) -> int:
         """Nothing is skipped before it."""
-        return min((f.start for f in self.fit.rules if not is_exact(f.rule)), default=0)
+        return min((one.start for one in self._rules if not one.rule.exact), default=0)
 
-    def at(self, step: int, history: History | None = None) -> Skipped:
-        """Call it once for each step, in order: it notes the step's rests in `history`.
+    def at(self, step: int, history: History | None = None) -> StepPlan:
+        """Call it once for each step, in order: it notes the step's skips in `history`.
 
         With no history, the rules that go by gradient norms skip nothing.
         """
-        held: set[str] = set()
-        if any(f.asked <= step < min(f.start, f.end) for f in self.fit.rules):
-            held.add("warmup")
-        frozen = self.fit.frozen_at(step)
-        freezing = frozen
-        kinds: dict[str, set[int]] = {}
-        stale: set[int] = set()
-        if self._resting:
-            plain = set(frozen)
-            history = history or History.empty(len(self._sizes))
-            for rule, layer in self._rests(step, history, frozen, held):
-                kinds.setdefault(rule.kind, set()).update(layer.parameters)
-                (stale if rule.stale else plain).update(layer.parameters)
-            frozen, stale = frozenset(plain | stale), stale - plain
-        dropped = self._dropped(step, frozen, held)
-        return Skipped(
-            frozen=frozen,
-            dropped=dropped,
-            stale=frozenset(stale and stale.difference(*(self._inside[name] for name in dropped))),
-            kinds=tuple(
-                (kind, frozenset(numbers))
-                for kind, numbers in (("freeze", freezing), *kinds.items())
-                if numbers
-            ),
-            held_by=frozenset(held),
-            highways=tuple(fitted for fitted in self._highways if fitted.acts(step)),
+        context = StepContext(
+            step, history or History.empty(len(self._sizes)), self._policy.seed, self._ramp(step)
         )
+        requests: list[SkipLayer] = []
+        skips: list[SkipParameters] = []
+        drops: list[DropBranches] = []
+        others: list[Action] = []
+        for resolved in self._rules:
+            if resolved.requested_start <= step < min(resolved.start, resolved.end):
+                context.held_by.add("warmup")
+            for action in resolved.rule.plan(resolved, context) if resolved.acts(step) else ():
+                if isinstance(action, SkipLayer):
+                    requests.append(action)
+                elif isinstance(action, SkipParameters):
+                    skips.append(action)
+                elif isinstance(action, DropBranches):
+                    drops.append(action)
+                else:
+                    others.append(action)
+        skips = self._merged_once(tuple(skips))
+        if requests:
+            skips = skips + _merged(self._allowed(requests, _parameters(skips), context))
+        drops = self._leaving_one(drops, skips) if drops else drops
+        if any(action.stale for action in skips):
+            skips = self._stale_where_all_agree(skips, drops)
+        return StepPlan((*skips, *drops, *others), frozenset(context.held_by))
 
-    def to_read(self, step: int) -> set[int]:
-        """The parameters whose gradient norms `read` needs from this step."""
-        return {number for rule in self._resting if rule.reads(step) for number in rule.numbers}
+    def norms_to_read(self, step: int) -> set[int]:
+        """The parameters whose gradient norms `read_norms` needs from this step."""
+        return {number for one in self._rules for number in one.rule.norms_to_read(one, step)}
 
-    def read(self, step: int, history: History, norms: Mapping[int, float]) -> None:
+    def read_norms(self, step: int, history: History, norms: Mapping[int, float]) -> None:
         """Take in the norms of the gradients that were computed."""
-        for rule in self._resting:
-            if rule.reads(step) and (numbers := [n for n in rule.numbers if n in norms]):
-                rule.read(history, numbers, np.array([norms[number] for number in numbers]))
+        for one in self._rules:
+            if numbers := [n for n in one.rule.norms_to_read(one, step) if n in norms]:
+                one.rule.read_norms(history, numbers, np.array([norms[n] for n in numbers]))
 
-    def to_keep(self, step: int, history: History) -> set[int]:
-        """The parameters whose gradients from this step may have to fill in for the next one's."""
-        kept: set[int] = set()
-        for rule in self._resting:
-            if rule.stale and rule.due(step + 1):
-                # A reading can change which layers the rule wants.
-                layers = rule.layers if rule.reads(step) else rule.wanted(step + 1, history)
-                kept.update(*(layer.parameters for layer in layers))
-        return kept
+    def gradients_to_keep(self, step: int, history: History) -> set[int]:
+        """The parameters whose gradients from this step may be reused in the next."""
+        context = StepContext(step, history)
+        return {n for one in self._rules for n in one.rule.gradients_to_keep(one, context)}
 
     def _ramp(self, step: int) -> float:
-        return min(1.0, (step - self.fit.warmup + 1) / self.fit.ramp) if self.fit.ramp else 1.0
+        warmup, ramp = self.resolved.warmup, self.resolved.ramp
+        return min(1.0, (step - warmup + 1) / ramp) if ramp else 1.0
 
-    def _rests(
-        self, step: int, history: History, frozen: frozenset[int], held: set[str]
-    ) -> list[tuple[Resting, Layer]]:
-        wanted = [
-            (rule, layer)
-            for rule in self._resting
-            if rule.due(step)
-            for layer in rule.wanted(step, history)
-            if not layer.parameters <= frozen
-        ]
-        # One draw for all, as layers save most when they rest together.
-        if wanted and _draw(self._policy.seed, step, "") >= self._ramp(step):
-            held.add("ramp")
+    def _allowed(
+        self, requests: list[SkipLayer], frozen: frozenset[int], context: StepContext
+    ) -> list[SkipLayer]:
+        """The requests that the guards allow, beside the parameters that are skipped anyway."""
+        requests = [request for request in requests if not request.parameters <= frozen]
+        # One draw for all, as layers save most when they are skipped together.
+        if requests and context.ramp < 1 and context.draws(("",))[0] >= context.ramp:
+            context.held_by.add("ramp")
             return []
-        guards = self._policy.guards
-        room = guards.max_skipped * sum(self._sizes)
-        skipped, granted = set(frozen), []
-        training = set(self.fit.training - frozen)
-        # From the input up: a skipped prefix saves its input gradients too.
-        for rule, layer in sorted(wanted, key=lambda pair: pair[1].position):
-            new = layer.parameters - skipped
+        guards, step, earlier = self._policy.guards, context.step, context.history.skips
+        budget = guards.max_skipped * sum(self._sizes)
+        skipped, allowed = set(frozen), []
+        learning = set(self._learning - frozen)
+        # From the input up: skipping the first layers saves their input gradients too.
+        for request in sorted(requests, key=lambda request: request.position):
+            new = request.parameters - skipped
             size = sum(self._sizes[number] for number in new)
-            last = history.rests.get(layer.name)
-            if rule.spaced and last is not None and step - last[0] < guards.min_gap:
-                held.add("min_gap")
-            elif size > room or training <= new:
-                held.add("max_skipped")
+            last = earlier.get(request.layer)
+            if request.obeys_min_gap and last is not None and step - last[0] < guards.min_gap:
+                context.held_by.add("min_gap")
+            elif size > budget or learning <= new:
+                context.held_by.add("max_skipped")
             else:
-                room -= size
+                budget -= size
                 skipped |= new
-                training -= new
-                granted.append((rule, layer))
-        for name in {layer.name for rule, layer in granted if rule.spaced}:
-            before, run = history.rests.get(name, (step, 0))
-            history.rests[name] = (step, run + 1 if before == step - 1 else 1)
-        return granted
+                learning -= new
+                allowed.append(request)
+        for layer in {request.layer for request in allowed if request.obeys_min_gap}:
+            last_step, in_a_row = earlier.get(layer, (step, 0))
+            earlier[layer] = (step, in_a_row + 1 if last_step == step - 1 else 1)
+        return allowed
 
-    def _dropped(self, step: int, frozen: frozenset[int], held: set[str]) -> frozenset[str]:
-        dropped: list[str] = []
-        ramp = self._ramp(step)
-        for fitted in self._drops:
-            if fitted.acts(step):
-                draws = _draws(self._policy.seed, step, fitted.branches)
-                taken = draws < fitted.rule.rate * ramp
-                dropped += itertools.compress(fitted.branches, taken.tolist())
-                if ramp < 1 and (~taken & (draws < fitted.rule.rate)).any():
-                    held.add("ramp")
-        at_risk = dropped and self._outside <= frozen
-        training = self.fit.training - frozen if at_risk else frozenset()
-        if training and not training.difference(*(self._inside[name] for name in dropped)):
-            useful = (n for n in reversed(self._inside) if not training.isdisjoint(self._inside[n]))
-            dropped.remove(next(name for name in useful if name in dropped))
-        return frozenset(dropped)
+    def _leaving_one(
+        self, drops: list[DropBranches], skips: list[SkipParameters]
+    ) -> list[DropBranches]:
+        """One action for each kind. The last useful branch stays if nothing else would train."""
+        by_kind: dict[str, frozenset[str]] = {}
+        for action in drops:
+            by_kind[action.kind] = by_kind.get(action.kind, frozenset()) | action.branches
+        dropped, skipped = union(by_kind.values()), _parameters(skips)
+        learning = self._learning - skipped if dropped and self._outside <= skipped else None
+        if learning and not learning.difference(*(self._inside[name] for name in dropped)):
+            useful = (n for n in reversed(self._inside) if not learning.isdisjoint(self._inside[n]))
+            kept = next(name for name in useful if name in dropped)
+            by_kind = {kind: branches - {kept} for kind, branches in by_kind.items()}
+        return [DropBranches(kind, branches) for kind, branches in by_kind.items() if branches]
+
+    def _stale_where_all_agree(
+        self, skips: list[SkipParameters], drops: list[DropBranches]
+    ) -> list[SkipParameters]:
+        """A parameter gets no old gradient if any action leaves it without one."""
+        without = union(action.parameters - action.stale for action in skips).union(
+            *(self._inside[name] for action in drops for name in action.branches)
+        )
+        return [SkipParameters(one.kind, one.parameters, one.stale - without) for one in skips]
+
+
+def _parameters(skips: Iterable[SkipParameters]) -> frozenset[int]:
+    return union(action.parameters for action in skips)
+
+
+def _merged(skips: Sequence[SkipParameters]) -> list[SkipParameters]:
+    """One action for each kind of rule that skips anything."""
+    by_kind: dict[str, list[SkipParameters]] = {}
+    for action in skips:
+        if action.parameters:
+            by_kind.setdefault(action.kind, []).append(action)
+    return [
+        SkipParameters(kind, _parameters(same), union(action.stale for action in same))
+        for kind, same in by_kind.items()
+    ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, Self
 
 from pydantic import (
@@ -16,48 +16,29 @@ from pydantic import (
 
 from gradsift.errors import PolicyError
 from gradsift.files import user_path, write_text
+from gradsift.policy.conflicts import conflict_by_name
 from gradsift.policy.file import limits, syntax
 from gradsift.policy.file.problems import Origin, Problem, Problems, explained
-from gradsift.policy.names import covers, matcher
-from gradsift.policy.rules import (
-    BranchDrop,
-    Highway,
-    Intermittent,
-    Periodic,
-    Rule,
-    Section,
-    earlier,
-    is_exact,
-)
-from gradsift.policy.values import Gap, Point, Share, show_point
+from gradsift.policy.guards import Guards
+from gradsift.policy.rules import AnyRule
+from gradsift.policy.rules.base import Rule
+from gradsift.policy.section import Section
+from gradsift.policy.values import Share, earlier, show_point
 
 FORMAT = 1
 _FEWER = "name the modules above them instead"
 
 
-class Guards(Section):
-    #: Nothing is skipped before it.
-    warmup: Point = 0.1
-    #: Rates then rise to their full value over this span.
-    ramp: Point = 0.1
-    #: `magnitude` and `periodic` skip a layer at most once in this many steps.
-    min_gap: Gap = 3
-    #: The intermittent rules together skip at most this share of the model's elements in a step.
-    max_skipped: Share = 0.3
-    #: Nothing is skipped while a smaller share of the gradients' elements is nonzero.
-    min_density: Share = 0.05
-    #: Skipping ends if the loss or the gradient norm blows up.
-    backoff: bool = True
-    #: Why a guard is not at its default.
-    reason: str | None = None
-
-
 class Predicted(Section):
+    """What the advisor expects the policy to save."""
+
     #: The share of the whole run's time.
     time_saved: Share
 
 
 class Source(Section):
+    """The profile that the policy was made from."""
+
     run: int | None = None
     model: str | None = None
 
@@ -69,7 +50,7 @@ class Policy(Section):
     #: Fixes the random draws.
     seed: int = 0
     guards: Guards = Guards()
-    rules: tuple[Rule, ...]
+    rules: tuple[AnyRule, ...]
     #: The advisor's verdict: what the rules should save, or why there are none.
     reason: str | None = None
     predicted: Predicted | None = None
@@ -125,10 +106,11 @@ class Policy(Section):
         broken = [
             Problem(text, ("rules", index), (key,))
             for index, rule in enumerate(self.rules)
-            for key, text in _broken_guards(rule, self.guards)
+            for key, text in _guard_problems(rule, self.guards)
         ]
-        if pair := _plain_overlap(self.rules):
-            broken.append(Problem(overlap(*pair), at=("rules", max(pair) - 1)))
+        if conflict := conflict_by_name(self.rules):
+            number, text = conflict
+            broken.append(Problem(text, at=("rules", number - 1)))
         if broken:
             raise Problems(broken)
         return self
@@ -146,48 +128,15 @@ class Policy(Section):
             raise origin.refusal(explained(error)) from None
 
 
-def _broken_guards(rule: Rule, guards: Guards) -> Iterator[tuple[str, str]]:
-    """Each with the key that breaks it."""
-    warmup = show_point(guards.warmup)
-    if rule.after is not None and earlier(rule.after, guards.warmup) and not is_exact(rule):
-        yield (
-            "after",
-            (
-                f"starts at {show_point(rule.after)}, inside the warmup guard of {warmup}; "
-                "start it later, or lower guards.warmup"
-            ),
+def _guard_problems(rule: Rule, guards: Guards) -> Iterator[tuple[str, str]]:
+    """Each with the key that causes it."""
+    if rule.after is not None and earlier(rule.after, guards.warmup) and not rule.exact:
+        text = (
+            f"starts at {show_point(rule.after)}, inside the warmup guard of "
+            f"{show_point(guards.warmup)}; start it later, or lower guards.warmup"
         )
-    if isinstance(rule, Periodic) and rule.skip_every < guards.min_gap:
-        yield (
-            "skip_every",
-            (
-                f"skips one step in {rule.skip_every}, more often than the min_gap guard of "
-                f"{guards.min_gap} allows; raise skip_every, or lower guards.min_gap"
-            ),
-        )
-    if isinstance(rule, Intermittent) and not guards.max_skipped:
-        yield "kind", "can skip nothing under the max_skipped guard of 0; raise guards.max_skipped"
-
-
-def overlap(one: int, other: int) -> str:
-    return (
-        f"rules {min(one, other)} and {max(one, other)} put highway and branch_drop on the "
-        "same layers; give each its own layers, or remove one"
-    )
-
-
-def _plain_overlap(rules: Sequence[Rule]) -> tuple[int, int] | None:
-    """The numbers of a `highway` and a `branch_drop` rule whose overlap shows without a model."""
-    highways, drops = (
-        {n: r.layers for n, r in enumerate(rules, 1) if isinstance(r, kind) and not r.exclude}
-        for kind in (Highway, BranchDrop)
-    )
-    for above, below in ((highways, drops), (drops, highways)):
-        covered = matcher(tuple(name for layers in above.values() for name in layers))
-        for number, layers in below.items():
-            if name := next(filter(covered, layers), None):
-                return number, next(other for other in above if covers(above[other], [name]))
-    return None
+        yield "after", text
+    yield from rule.guard_problems(guards)
 
 
 def from_text(text: str, kind: syntax.Syntax, origin: str) -> Policy:

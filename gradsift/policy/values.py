@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Literal
 
@@ -95,6 +96,11 @@ def _point(value: object) -> int | float:
     return int(number)
 
 
+def earlier(first: int | float, second: int | float) -> bool:
+    """Whether one point is earlier than another, as far as can be told with no `total_steps`."""
+    return type(first) is type(second) and first < second
+
+
 def show_point(point: int | float) -> int | str:
     """A point as the file writes it: `500`, or `40%`."""
     if isinstance(point, int):
@@ -124,15 +130,37 @@ def _names(value: object) -> object:
     return stripped
 
 
+@dataclass(frozen=True)
+class Slider:
+    """Marks a key that the dashboard edits with a slider from 0 to 100%."""
+
+
+@dataclass(frozen=True)
+class Number:
+    """Marks a key that the dashboard edits in a number field."""
+
+    minimum: float
+    #: None for a whole number.
+    step: float | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Marks a key that the dashboard edits by picking from a list."""
+
+    values: tuple[int | str, ...]
+
+
 #: A share of something, from 0 to 1.
-Share = Annotated[float, PlainValidator(_share)]
+Share = Annotated[float, PlainValidator(_share), Slider()]
 #: A point in training: an int is a step, and a float is a share of `total_steps`.
 Point = Annotated[int | float, PlainValidator(_point), PlainSerializer(show_point)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 #: A multiple of something, above 0.
-Factor = Annotated[float, PlainValidator(_factor)]
-Gap = Annotated[int, PlainValidator(_count(1))]
-Period = Annotated[int, PlainValidator(_count(2))]
-Count = Annotated[int, PlainValidator(_count(0, ""))]
+Factor = Annotated[float, PlainValidator(_factor), Number(0, step=0.05)]
+#: A number of steps, from 1 and from 2.
+Interval = Annotated[int, PlainValidator(_count(1)), Number(1)]
+Period = Annotated[int, PlainValidator(_count(2)), Number(2)]
+Count = Annotated[int, PlainValidator(_count(0, "")), Number(0)]
 Iterations = Annotated[int | Literal["exact"], PlainValidator(_iterations), PlainSerializer(_same)]
 Fill = Annotated[Literal["none", "stale"], BeforeValidator(_fill)]

@@ -92,6 +92,10 @@ class Model:
     def type_of(self, module: str) -> str:
         return self.types[self.modules.index(module)] if self.types else "Module"
 
+    def learning_parameters(self) -> frozenset[int]:
+        """The indices of the parameters that are trainable, and that the loss reaches."""
+        return frozenset(n for n, p in enumerate(self.parameters) if p.trainable and not p.unused)
+
     def columns_by_layer(self) -> dict[str, list[int]]:
         """Each layer's parameter indices. A tied weight counts once, under its first name."""
         columns: dict[str, list[int]] = {layer: [] for layer in self.layers}

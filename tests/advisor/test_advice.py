@@ -10,11 +10,11 @@ from torch import nn
 import gradsift
 from gradsift import advisor
 from gradsift.advisor.analysis.layers import by_layer
-from gradsift.advisor.cost.harm import Harm
+from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.cost.pricing import saved_ms
 from gradsift.advisor.recommendation.candidates import GOALS
-from gradsift.advisor.recommendation.search import Search, prefixes
-from gradsift.policy import Freeze, Schedule, Skipped
+from gradsift.advisor.recommendation.search import Search
+from gradsift.policy import Schedule, StepPlan
 from gradsift.store import locate, read_run
 from tests import zoo
 from tests.timings import evenly_timed
@@ -50,13 +50,15 @@ def fine_tuning(state, lr):
 
 def first_frozen(data, goal="balanced"):
     policy = advisor.recommend(evenly_timed(data), 100, goal).policy
-    return min(f.start for f in Schedule(policy, data.model, 100).fit.of_kind(Freeze))
+    return min(
+        f.start for f in Schedule(policy, data.model, 100).resolved.rules if f.rule.kind == "freeze"
+    )
 
 
 def test_fine_tuning_gets_an_early_growing_prefix_that_apply_accepts(pretrained):
     data = evenly_timed(profiled(*fine_tuning(pretrained, 1e-5)))
     policy = advisor.recommend(data, 100).policy
-    assert policy.guards.warmup == 0.03 and "trained before" in policy.guards.reason
+    assert policy.guards.warmup == 0.03 and "pretrained" in policy.guards.reason
     assert all(rule.kind == "freeze" and rule.reason for rule in policy.rules)
     frozen = [layer for rule in policy.rules for layer in rule.layers]
     assert frozen == list(data.model.layers[: len(frozen)]) and "19" not in frozen
@@ -107,8 +109,12 @@ def test_a_bolder_goal_saves_no_less_and_every_policy_applies(name):
 
 def test_the_search_finds_what_brute_force_finds():
     data = evenly_timed(profiled(*zoo.start("mlp")))
-    harm, sets = Harm(data, data.graph), prefixes(data.model)
-    savings = saved_ms([Skipped(one) for one in sets], data.model, data.graph) / data.graph.step_ms
+    estimates = Estimates(data)
+    harm, sets = estimates.harm, estimates.prefixes
+    savings = (
+        saved_ms([StepPlan.skipping(one) for one in sets], data.model, data.graph)
+        / data.graph.step_ms
+    )
     harms = harm.of_freezing(sets)
 
     def worth(depths):
@@ -117,7 +123,7 @@ def test_the_search_finds_what_brute_force_finds():
         return sum(2 * savings[d] / 10 - w * harms[d] for d, w in zip(depths, weights, strict=True))
 
     best = max(map(worth, itertools.combinations_with_replacement(range(len(sets)), 9)))
-    found = Search(data.model, data.graph, harm).best(2.0)
+    found = Search(data.model, data.graph, estimates).best(2.0)
     assert 2 * found.saving - found.harm == pytest.approx(best) and best > 0
 
 

@@ -10,7 +10,7 @@ from torch.profiler import profile
 
 import gradsift
 from gradsift.advisor.cost.pricing import predict, saved_ms
-from gradsift.policy import Schedule, Skipped
+from gradsift.policy import Schedule, SkipParameters, StepPlan
 from gradsift.records import Graph, Model, Node, Parameter, RunData, Series
 from gradsift.store import locate, read_run
 from tests import zoo
@@ -77,12 +77,12 @@ GRAPH = Graph(
     ("frozen", "expected"), [((), 0), ((0,), 4 + 5 + 1 + 3), ((1,), 4 + 1 + 1)]
 )
 def test_half_a_product_and_a_share_of_the_optimizer_are_saved(frozen, expected):
-    assert saved_ms([Skipped(frozenset(frozen))], CHAIN, GRAPH) == pytest.approx([expected])
+    assert saved_ms([StepPlan.skipping(frozen)], CHAIN, GRAPH) == pytest.approx([expected])
 
 
 def test_clipping_and_the_forward_pass_gain_too():
     graph = dataclasses.replace(GRAPH, clipping_ms=8.0, forward_relief=0.1)
-    plans = [Skipped(frozenset([0])), Skipped(frozenset([0]), stale=frozenset([0]))]
+    plans = [StepPlan.skipping([0]), StepPlan((SkipParameters("periodic", *[frozenset([0])] * 2),))]
     assert saved_ms(plans, CHAIN, graph) == pytest.approx([10.6 + 6 + 3, 10.6 + 6])
 
 
@@ -134,11 +134,11 @@ def test_an_intermittent_rule_pays_for_its_reading_and_copying(rule, ms, total_s
 def test_magnitude_is_priced_on_the_profiles_own_norms(policy):
     dips = [(0.1 if step % 10 == 0 else 1.0, 1.0) for step in range(100)]
     chosen = policy({"kind": "magnitude", "layers": "a", "threshold": 0.5})
-    # After each dip it rests four steps, unread.
+    # After each dip it is skipped for four steps, unread.
     assert predict(chosen, chain(dips), 6000) == pytest.approx((4 * 13 - 6 * 1.5) / 1000, abs=2e-3)
 
 
 @pytest.mark.parametrize(("hidden_ms", "backward_ms"), [(3, 10), (9, 6), (15, 0), (40, 0)])
 def test_a_pass_that_hides_an_all_reduce_saves_only_what_outlasts_it(hidden_ms, backward_ms):
     graph = dataclasses.replace(GRAPH, hidden_ms=hidden_ms)
-    assert saved_ms([Skipped(frozenset([0]))], CHAIN, graph) == pytest.approx([backward_ms + 3])
+    assert saved_ms([StepPlan.skipping([0])], CHAIN, graph) == pytest.approx([backward_ms + 3])

@@ -134,7 +134,7 @@ class TestMinCosine:
         assert torch.equal(found, self.first_gradient(name, policy({"kind": "highway", "k": 1})))
 
     def test_a_resumed_run_keeps_the_risen_k_and_checks_on_time(self, policy, monkeypatch, name):
-        monkeypatch.setattr("gradsift.perforate.highways.CHECK_EVERY", 4)
+        monkeypatch.setattr("gradsift.perforate.mechanisms.truncate.adaptive_k.CHECK_EVERY", 4)
         chosen = policy({"kind": "highway", "k": 0, "min_cosine": 0.999})
 
         def train(*stretches):

@@ -181,7 +181,9 @@ def test_freezing_a_tied_weight_says_so(policy):
     before = model.lm_head.weight.clone()
     chosen = policy({"kind": "freeze", "layers": "transformer.wte"})
     with (
-        pytest.warns(gradsift.GradsiftWarning, match="also freezes lm_head.weight"),
+        pytest.warns(
+            gradsift.GradsiftWarning, match="skips lm_head.weight along with transformer.wte"
+        ),
         gradsift.apply(model, optimizer, chosen),
     ):
         zoo.train(case, model, optimizer, 3)

@@ -8,9 +8,9 @@ from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 
 from gradsift import GradsiftError, Policy
-from gradsift.policy import Schedule
+from gradsift.policy import Schedule, SkipParameters
 from gradsift.policy.names import covers
-from tests.policy.playing import LAYERS, MODEL, play
+from tests.policy.toy_run import LAYERS, MODEL, play
 
 shares = st.floats(0, 1)
 fills = st.sampled_from(["none", "stale"])
@@ -117,19 +117,19 @@ def test_no_mix_of_rules_breaks_a_guard(chosen, warmup, ramp, min_gap, most, see
     plans = play(policy, np.random.default_rng(seed).lognormal(size=(STEPS, len(LAYERS))))
 
     def skipped(plan, *kinds):
-        return {number for kind, numbers in plan.kinds if kind in kinds for number in numbers}
+        return {n for one in plan.of(SkipParameters) if one.kind in kinds for n in one.parameters}
 
     sizes = [parameter.size for parameter in MODEL.parameters]
     for step, plan in enumerate(plans):
-        assert step + 1 > STEPS * warmup / 100 or not (plan.frozen or plan.dropped)
-        resting = plan.frozen - skipped(plan, "freeze")
-        assert sum(sizes[number] for number in resting) <= most * sum(sizes) + 1e-9
-        gone = plan.frozen.union(*(b.parameters for b in MODEL.branches if b.name in plan.dropped))
+        assert step + 1 > STEPS * warmup / 100 or not (plan.skipped or plan.dropped)
+        limited = plan.skipped - skipped(plan, "freeze")
+        assert sum(sizes[number] for number in limited) <= most * sum(sizes) + 1e-9
+        gone = plan.skipped.union(*(b.parameters for b in MODEL.branches if b.name in plan.dropped))
         assert len(gone) < len(sizes)
         assert step < STEPS * (warmup + ramp) / 100 + 1 or "ramp" not in plan.held_by
     for number in range(len(sizes)):
-        rests = [n for n, p in enumerate(plans) if number in skipped(p, "periodic", "magnitude")]
-        assert all(later - earlier >= min_gap for earlier, later in itertools.pairwise(rests))
+        steps = [n for n, p in enumerate(plans) if number in skipped(p, "periodic", "magnitude")]
+        assert all(later - earlier >= min_gap for earlier, later in itertools.pairwise(steps))
 
 
 @settings(max_examples=15)
@@ -148,5 +148,5 @@ def test_over_many_seeds_a_skip_is_as_likely_as_the_ramp_says(rate, warmup, ramp
         plans = [schedule.at(step) for schedule in schedules]
         chance = np.clip((step + 1 - warmup) / ramp, 0, 1)
         # Four standard errors of 150 draws.
-        assert abs(np.mean([bool(plan.frozen) for plan in plans]) - chance) < 0.17
+        assert abs(np.mean([bool(plan.skipped) for plan in plans]) - chance) < 0.17
         assert abs(np.mean([len(plan.dropped) / 2 for plan in plans]) - chance * rate) < 0.17

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradsift import GradsiftError, Policy
-from gradsift.policy import Schedule, Skipped
+from gradsift.policy import Schedule, StepPlan
 from gradsift.policy.names import covers, shortest
-from tests.policy.playing import LAYERS, MODEL, play
+from tests.policy.toy_run import LAYERS, MODEL, play
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_nothing_is_skipped_before_the_warmup_and_all_is_after_it(warmup, total)
     rules = [{"kind": "freeze", "layers": "stem"}, {"kind": "branch_drop", "rate": 1}]
     policy = Policy(format=1, rules=rules, guards={"warmup": f"{warmup}%", "ramp": 0})
     schedule = Schedule(policy, MODEL, total)
-    idle = [schedule.at(step) == Skipped(held_by=frozenset(["warmup"])) for step in range(total)]
+    idle = [schedule.at(step) == StepPlan(held_by=frozenset(["warmup"])) for step in range(total)]
     assert idle == sorted(idle, reverse=True)
     assert abs(sum(idle) - warmup * total / 100) <= 0.5
 
@@ -77,12 +77,12 @@ def test_the_seed_fixes_the_draws(policy):
 )
 def test_a_rule_that_does_less_than_it_says_is_pointed_out(rules, caution, policy):
     chosen = policy(*({"kind": "freeze", "layers": "stem"} | r for r in rules), warmup="10%")
-    [found] = Schedule(chosen, MODEL, 100).fit.cautions()
+    [found] = Schedule(chosen, MODEL, 100).resolved.cautions()
     assert caution in found
 
 
 def steps_of(plans, number):
-    return [step for step, plan in enumerate(plans) if number in plan.frozen]
+    return [step for step, plan in enumerate(plans) if number in plan.skipped]
 
 
 def test_periodic_skips_one_step_in_each_period_and_max_skipped_keeps_the_first_layers(policy):
@@ -94,12 +94,12 @@ def test_periodic_skips_one_step_in_each_period_and_max_skipped_keeps_the_first_
 @pytest.mark.parametrize(
     ("min_gap", "expected"), [(1, [6, 7, 8, 9, 11, 12, 13, 14]), (3, [6, 9, 12])]
 )
-def test_magnitude_rests_a_quiet_layer_and_measures_it_again(min_gap, expected, policy):
+def test_magnitude_skips_a_quiet_layer_and_measures_it_again(min_gap, expected, policy):
     norms = np.ones((20, 6))
     norms[5:13, 1] = 0.1
     plans = play(policy({"kind": "magnitude", "threshold": 0.5}, min_gap=min_gap), norms)
     assert steps_of(plans, 1) == expected
-    assert {number for plan in plans for number in plan.frozen} == {1}
+    assert {number for plan in plans for number in plan.skipped} == {1}
     assert any("min_gap" in plan.held_by for plan in plans) == (min_gap == 3)
 
 
@@ -107,10 +107,10 @@ def test_magnitude_rests_a_quiet_layer_and_measures_it_again(min_gap, expected, 
 def test_a_norm_that_is_not_finite_is_not_a_small_one(broken, policy):
     norms = np.ones((8, 6))
     norms[3] = broken
-    assert not any(p.frozen for p in play(policy({"kind": "magnitude", "threshold": 0.5}), norms))
+    assert not any(p.skipped for p in play(policy({"kind": "magnitude", "threshold": 0.5}), norms))
 
 
-def test_fisher_rests_the_layers_with_least_information_for_each_element(policy):
+def test_fisher_skips_the_layers_with_least_information_for_each_element(policy):
     sizes = [4, 400, 4, 4, 4, 4]
     parameters = [
         dataclasses.replace(p, size=n) for p, n in zip(MODEL.parameters, sizes, strict=True)
@@ -120,8 +120,8 @@ def test_fisher_rests_the_layers_with_least_information_for_each_element(policy)
     norms[30:, 4] = 0.1
     chosen = policy({"kind": "fisher", "fraction": 0.34, "update_every": 3}, min_gap=3)
     plans = play(chosen, norms, dataclasses.replace(MODEL, parameters=tuple(parameters)))
-    assert [plan.frozen for plan in plans[:4]] == [set(), {1, 3}, {1, 3}, set()]
-    assert plans[-1].frozen == {1, 4}
+    assert [plan.skipped for plan in plans[:4]] == [set(), {1, 3}, {1, 3}, set()]
+    assert plans[-1].skipped == {1, 4}
 
 
 def test_fill_gives_way_to_freeze_to_a_dropped_branch_and_to_a_rule_without_it(policy):
@@ -132,7 +132,7 @@ def test_fill_gives_way_to_freeze_to_a_dropped_branch_and_to_a_rule_without_it(p
         {"kind": "fisher", "layers": "blocks.10.up", "fraction": 1, "update_every": 2},
     )
     plan = play(chosen, np.ones((2, 6)))[1]
-    assert (plan.frozen, plan.stale) == ({0, 1, 2, 3, 4}, {4})
+    assert (plan.skipped, plan.stale) == ({0, 1, 2, 3, 4}, {4})
 
 
 def test_the_ramp_thins_intermittent_skips_and_says_so(policy):
@@ -140,7 +140,7 @@ def test_the_ramp_thins_intermittent_skips_and_says_so(policy):
     plans = play(chosen, np.ones((4000, 6)))
     halves = [len(steps_of(plans[start : start + 2000], 0)) / 1000 for start in (0, 2000)]
     assert halves == pytest.approx([0.25, 0.75], abs=0.04)
-    assert all(bool(plan.frozen) != ("ramp" in plan.held_by) for plan in plans[1::2])
+    assert all(bool(plan.skipped) != ("ramp" in plan.held_by) for plan in plans[1::2])
 
 
 def test_a_layer_that_the_loss_does_not_reach_does_not_count_as_training(policy):
@@ -148,4 +148,4 @@ def test_a_layer_that_the_loss_does_not_reach_does_not_count_as_training(policy)
     model = dataclasses.replace(MODEL, parameters=(*MODEL.parameters[:-1], unused))
     with pytest.raises(GradsiftError, match="nothing would train"):
         Schedule(policy({"kind": "freeze", "exclude": "head"}), model, 2)
-    assert 4 not in Schedule(policy({"kind": "periodic", "skip_every": 2}), model, 2).at(1).frozen
+    assert 4 not in Schedule(policy({"kind": "periodic", "skip_every": 2}), model, 2).at(1).skipped

@@ -13,11 +13,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradsift.advisor.analysis.layers import rate_still_rising, representative_steps
-from gradsift.advisor.cost.pricing import flags
+from gradsift.advisor.cost.pricing import dropped_flags, flags
 from gradsift.advisor.cost.replay import SimulatedRun
+from gradsift.policy import DropBranches, SkipParameters
 from gradsift.records import Floats, Graph, RunData
 
-# What a share of the progress costs when it is lost. Others cannot make up for a fresh layer.
+# What a share of the loss decrease costs when it is lost. Others cannot make up for a fresh layer.
 _LOST = 2.1
 # For settled layers they can, until few are left: their share counts to this power.
 _SETTLED_POWER = 4
@@ -38,11 +39,13 @@ def weight_at(times: Floats) -> Floats:
 
 
 class Harm:
+    """Estimates the learning that is lost when parameters are skipped or branches dropped."""
+
     def __init__(self, data: RunData, graph: Graph) -> None:
         model = data.model
-        earned = _later_means(data, "loss_decrease").clip(min=0)
+        decrease = _later_means(data, "loss_decrease").clip(min=0)
         #: Each parameter's share of the first-order loss decrease.
-        self.progress: Floats = earned / earned.sum() if earned.any() else earned
+        self.loss_shares: Floats = decrease / decrease.sum() if decrease.any() else decrease
         self._ratios = _later_means(data, "update_ratio")
         self._rising = rate_still_rising(data)
         judged = [p.size * (p.trained is not None and p.trainable) for p in model.parameters]
@@ -56,20 +59,22 @@ class Harm:
             places[columns] = place
         own = flags([branch.parameters for branch in branches], len(places)).T
         firsts = np.where(own, places, np.inf).min(axis=1, initial=np.inf)
-        self._own = own * self.progress * _LOST * np.minimum(1, effects / _FULL_EFFECT)[:, None]
-        self._before = (places < firsts[:, None]) * self.progress * effects[:, None] ** 2
+        self._own = own * self.loss_shares * _LOST * np.minimum(1, effects / _FULL_EFFECT)[:, None]
+        self._before = (places < firsts[:, None]) * self.loss_shares * effects[:, None] ** 2
 
     def settled(self, sets: Sequence[frozenset[int]]) -> list[bool]:
         """Whether each set of parameters was trained before, and now moves little."""
-        members = flags(sets, len(self.progress))
+        members = flags(sets, len(self.loss_shares))
         judged = self._judged @ members
-        # Weighted by progress: a large table that hardly moves says little about the rest.
-        slow = (self._ratios * self.progress) @ members < _SETTLED_RATIO * (self.progress @ members)
+        # Weighted by loss decrease: a large table that hardly moves says little about the rest.
+        slow = (self._ratios * self.loss_shares) @ members < _SETTLED_RATIO * (
+            self.loss_shares @ members
+        )
         return ((2 * self._trained @ members > judged) & slow & (not self._rising)).tolist()
 
     def of_freezing(self, sets: Sequence[frozenset[int]]) -> Floats:
         """While each set of parameters is frozen."""
-        lost = self.progress @ flags(sets, len(self.progress))
+        lost = self.loss_shares @ flags(sets, len(self.loss_shares))
         return _LOST * np.where(self.settled(sets), lost**_SETTLED_POWER, lost)
 
     def of_dropping(self, frozen: Sequence[frozenset[int]]) -> tuple[Floats, Floats]:
@@ -78,12 +83,23 @@ class Harm:
         The first is to its own learning, and is multiplied by `of_training_less(rate)`. The second
         is the error that it hands to earlier layers, and is multiplied by the rate.
         """
-        training = ~flags(frozen, len(self.progress))
+        training = ~flags(frozen, len(self.loss_shares))
         return self._own @ training, self._before @ training
 
-    def of_resting(self, simulated: SimulatedRun) -> float:
-        """Over a whole run that drops no branch."""
-        harms = self.of_freezing([plan.frozen for plan in simulated.plans])
+    def of_run(self, simulated: SimulatedRun) -> float:
+        """Over a whole run. It is infinite for an inexact action that has no estimate here."""
+        plans = simulated.plans
+        inexact = (action for plan in plans for action in plan.actions if not action.exact)
+        if not all(isinstance(action, SkipParameters | DropBranches) for action in inexact):
+            return math.inf
+        skipped = [plan.skipped for plan in plans]
+        harms = self.of_freezing(skipped)
+        if any(plan.dropped for plan in plans):
+            dropped = dropped_flags(plans, simulated.policy.model)
+            same_part = np.equal.outer(simulated.parts, simulated.parts) * simulated.shares[:, None]
+            rates = dropped @ (same_part / same_part.sum(axis=0))
+            own, error = self.of_dropping(skipped)
+            harms += (np.vectorize(of_training_less)(rates) * own + rates * error).sum(axis=0)
         return float(simulated.shares @ (weight_at(simulated.times) * harms))
 
 

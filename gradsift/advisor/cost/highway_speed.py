@@ -7,9 +7,8 @@ import statistics
 from collections.abc import Collection
 
 from gradsift.advisor.analysis.layers import module_times
-from gradsift.policy import Highway, Skipped
-from gradsift.policy.resolved import ResolvedRule
-from gradsift.policy.rules import CHECK_EVERY
+from gradsift.policy import StepPlan, Truncate
+from gradsift.policy.actions import CHECK_EVERY
 from gradsift.records import RecurrentTiming, RunData, ancestors
 
 # Where nothing timed them: the input gradients' share of a backward pass, and its share of a step.
@@ -19,15 +18,18 @@ _PAYS = 1.05
 
 
 class Speeds:
-    """Speed-ups over stock. Each probe's times are compared within it, as a machine drifts."""
+    """Highway-BP's speed-ups over PyTorch's own backward pass.
+
+    Each probe's times are compared within that probe, as a machine's speed drifts.
+    """
 
     def __init__(self, data: RunData) -> None:
         self._data = data
-        self._races: dict[str, list[RecurrentTiming]] = {}
-        for race in (race for probe in data.probes for race in probe.races):
-            self._races.setdefault(race.layer, []).append(race)
+        self._timings: dict[str, list[RecurrentTiming]] = {}
+        for timing in (timing for probe in data.probes for timing in probe.races):
+            self._timings.setdefault(timing.layer, []).append(timing)
         #: The recurrent layers that were timed.
-        self.layers = list(self._races)
+        self.layers = list(self._timings)
         passes = [probe.passes for probe in data.probes if probe.passes and probe.passes.whole_ms]
         self._input = _median([one.input_ms / one.whole_ms for one in passes], _INPUT_SHARE)
         self._trunk = _median([one.trunk_ms / one.whole_ms for one in passes], 0.0)
@@ -54,9 +56,11 @@ class Speeds:
         """These recurrent layers together, by default all. If `taking`, only those change."""
         before = after = 0.0
         for layer in self.layers if layers is None else layers:
-            stock = statistics.median(race.stock_ms for race in self._races[layer])
+            stock = statistics.median(timing.stock_ms for timing in self._timings[layer])
             before += stock
-            after += stock * (self._pace(layer, k) if taking is None or layer in taking else 1.0)
+            after += stock * (
+                self._time_ratio(layer, k) if taking is None or layer in taking else 1.0
+            )
         return before / after
 
     def of_depth(self, k: int, devices: int = 1) -> float:
@@ -69,30 +73,30 @@ class Speeds:
         counts = range(2, self._length + 1)
         return next((count for count in counts if self.of_depth(k, count) >= _PAYS), None)
 
-    def saving(self, plan: Skipped) -> float:
-        """The share of a step that a plan's `highway` rules save. Through joins it is negative."""
-        return min(1.0, sum(self._saving(fitted, plan) for fitted in plan.highways))
+    def saving(self, plan: StepPlan) -> float:
+        """The share of a step that a plan's `Truncate` actions save. Along depth it is negative."""
+        return min(1.0, sum(self._saving(action, plan) for action in plan.of(Truncate)))
 
-    def _saving(self, fitted: ResolvedRule[Highway], plan: Skipped) -> float:
-        k = fitted.rule.level.k
-        if fitted.recurrent is None:
-            return 0.0 if k is None or not fitted.branches else 1 - 1 / self.of_depth(k)
+    def _saving(self, action: Truncate, plan: StepPlan) -> float:
+        k = action.level.k
+        if action.along == "depth":
+            return 0.0 if k is None or not action.modules else 1 - 1 / self.of_depth(k)
         # A check is two more backward passes, which take no longer than two calls.
-        checks = 0.0 if k is None or fitted.rule.min_cosine is None else 2 / CHECK_EVERY
+        checks = 2 / CHECK_EVERY if action.checked else 0.0
         return sum(
-            self._shares[layer] * (1 - (1 + checks) * self._pace(layer, k))
-            for layer in fitted.recurrent
+            self._shares[layer] * (1 - (1 + checks) * self._time_ratio(layer, k))
+            for layer in action.modules
             if layer in self._shares and not self._frozen(layer, plan)
         )
 
-    def _frozen(self, layer: str, plan: Skipped) -> bool:
+    def _frozen(self, layer: str, plan: StepPlan) -> bool:
         """Its saving is then the freezing rule's."""
-        parameters = enumerate(self._data.model.parameters) if plan.frozen else ()
+        parameters = enumerate(self._data.model.parameters) if plan.skipped else ()
         own = {number for number, one in parameters if layer in ancestors(one.layer)}
-        return bool(own) and own <= plan.frozen
+        return bool(own) and own <= plan.skipped
 
-    def _pace(self, layer: str, k: int | None) -> float:
-        return statistics.median(race.ms(k) / race.stock_ms for race in self._races[layer])
+    def _time_ratio(self, layer: str, k: int | None) -> float:
+        return statistics.median(timing.ms(k) / timing.stock_ms for timing in self._timings[layer])
 
 
 def _median(values: list[float], otherwise: float) -> float:

@@ -8,8 +8,8 @@ import numpy as np
 
 from gradsift.advisor.cost.pricing import dropped_flags, flags, priceable, saving
 from gradsift.advisor.cost.reliability import cautions
-from gradsift.advisor.cost.replay import SimulatedRun, replay
-from gradsift.policy import Highway, Policy
+from gradsift.advisor.cost.replay import SimulatedRun, simulate
+from gradsift.policy import Policy, Truncate
 from gradsift.records import Floats, Model, RunData, ancestors
 
 _STRETCHES = 100
@@ -17,6 +17,8 @@ _STRETCHES = 100
 
 @dataclass(frozen=True)
 class SkipMap:
+    """How often each layer is skipped, in each stretch of a run."""
+
     #: Those that are ever skipped, in execution order.
     layers: list[str]
     #: The steps at which the stretches begin, and then the last one's end.
@@ -27,7 +29,9 @@ class SkipMap:
 
 @dataclass(frozen=True)
 class Preview:
-    #: None if the run cannot price a policy.
+    """What a policy would do to a profiled run."""
+
+    #: None if the run has no timings to predict it from.
     saving: float | None
     warnings: list[str]
     skips: SkipMap
@@ -41,8 +45,8 @@ class Preview:
 
 def preview(policy: Policy, data: RunData, total_steps: int) -> Preview:
     """Raises `PolicyError` if the policy does not fit the run's model."""
-    simulated = replay(policy, data, total_steps)
-    warnings = simulated.fit.cautions() + [
+    simulated = simulate(policy, data, total_steps)
+    warnings = simulated.policy.cautions() + [
         f"The {guard} guard would hold a rule back in {share:.0%} of steps."
         for guard in ("min_gap", "max_skipped")
         if (share := simulated.held_by(guard))
@@ -57,13 +61,13 @@ def _planned(simulated: SimulatedRun, model: Model) -> SkipMap:
     owners = [places[p.layer] if p.trainable else None for p in model.parameters]
     frozen = {
         numbers: {place for number in numbers if (place := owners[number]) is not None}
-        for numbers in {plan.frozen for plan in simulated.plans}
+        for numbers in {plan.skipped for plan in simulated.plans}
     }
-    touched = flags([frozen[plan.frozen] for plan in simulated.plans], len(places))
+    touched = flags([frozen[plan.skipped] for plan in simulated.plans], len(places))
     touched[[places[b.name] for b in model.branches or ()]] |= dropped_flags(simulated.plans, model)
-    for fitted in simulated.fit.of_kind(Highway):
-        acting = [fitted in plan.highways for plan in simulated.plans]
-        touched[[places[name] for name in fitted.recurrent or fitted.branches]] |= acting
+    for column, plan in enumerate(simulated.plans):
+        for action in plan.of(Truncate):
+            touched[[places[name] for name in action.modules], column] = True
     weights = np.zeros((len(simulated.plans), len(simulated.edges) - 1))
     weights[np.arange(len(weights)), simulated.parts] = simulated.shares
     return _ordered(model, simulated.edges, touched @ (weights / weights.sum(axis=0)))

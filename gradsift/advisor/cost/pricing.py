@@ -1,4 +1,4 @@
-"""Prices a policy on the measured backward graph.
+"""Predicts the time that a policy's actions save, on the measured backward graph.
 
 An operation runs if the loss still reaches it and it still leads to something that trains. So
 where a layer sits matters more than its size: one trainable embedding keeps a whole pass alive.
@@ -12,8 +12,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from gradsift.advisor.cost.highway_speed import Speeds
-from gradsift.advisor.cost.replay import SimulatedRun, replay
-from gradsift.policy import Policy, Skipped
+from gradsift.advisor.cost.replay import SimulatedRun, simulate
+from gradsift.policy import Policy, StepPlan, Truncate
 from gradsift.records import Flags, Floats, Graph, Model, RunData
 
 #: Stands in for an unknown length, which hardly matters to a policy that counts in shares.
@@ -29,14 +29,14 @@ def priceable(data: RunData) -> Graph | None:
 
 def predict(policy: Policy, data: RunData, total_steps: int) -> float:
     """The share of a whole run's time that the policy saves. Its own cost can make it negative."""
-    return saving(replay(policy, data, total_steps), data)
+    return saving(simulate(policy, data, total_steps), data)
 
 
 def saving(simulated: SimulatedRun, data: RunData) -> float:
     graph = data.graph
     assert graph is not None
     saved = float(simulated.shares @ saved_ms(simulated.plans, data.model, graph))
-    if any(plan.highways for plan in simulated.plans):
+    if any(plan.of(Truncate) for plan in simulated.plans):
         speeds = Speeds(data)
         saved += graph.step_ms * float(
             simulated.shares @ [speeds.saving(p) for p in simulated.plans]
@@ -44,7 +44,7 @@ def saving(simulated: SimulatedRun, data: RunData) -> float:
     all_read = sum(p.size for p in data.model.parameters if p.trainable and not p.unused)
     passed_over = simulated.elements_read + _COPY_OVER_READ * simulated.elements_copied
     own = graph.reading_ms * float(passed_over) / max(all_read, 1)
-    if any(plan.frozen or plan.dropped or plan.highways for plan in simulated.plans):
+    if any(plan.actions for plan in simulated.plans):
         own += _bookkeeping_ms(data, graph)
     return min(1.0, (saved - own) / graph.step_ms)
 
@@ -68,7 +68,7 @@ def flags(sets: Sequence[Collection[int]], width: int) -> Flags:
     return found.take([columns[id(members)] for members in sets], axis=1)
 
 
-def dropped_flags(plans: Sequence[Skipped], model: Model) -> Flags:
+def dropped_flags(plans: Sequence[StepPlan], model: Model) -> Flags:
     """A row for each of the model's branches, and a column for each plan."""
     rows = {branch.name: row for row, branch in enumerate(model.branches or ())}
     return flags([[rows[name] for name in plan.dropped] for plan in plans], len(rows))
@@ -79,13 +79,13 @@ def _bits(rows: Flags) -> list[int]:
     return [int.from_bytes(row.tobytes(), "little") for row in packed]
 
 
-def saved_ms(plans: Sequence[Skipped], model: Model, graph: Graph) -> Floats:
+def saved_ms(plans: Sequence[StepPlan], model: Model, graph: Graph) -> Floats:
     """The time that each of these steps saves.
 
     The integers below have a bit for each plan, which is far quicker than an array for each node.
     """
     always, width = (1 << len(plans)) - 1, len(model.parameters)
-    trains = _bits(~flags([plan.frozen for plan in plans], width))
+    trains = _bits(~flags([plan.skipped for plan in plans], width))
     names = (branch.name for branch in model.branches or ())
     kept = dict(zip(names, _bits(~dropped_flags(plans, model)), strict=True))
 

@@ -20,6 +20,8 @@ _FEWEST_TIMED = 3
 
 
 class Faults(NamedTuple):
+    """A run's page faults, in a typical step."""
+
     per_step: float
     #: The share of the process's processor time that the kernel took.
     share: float
@@ -39,8 +41,8 @@ def cautions(data: RunData) -> list[str]:
     found = []
     if faults := heavy_faults(data):
         found.append(
-            f"{UNRELIABLE}: a step has {faults.per_step:,.0f} page faults, whose time moves about "
-            f"when layers are skipped. Set {ALLOCATOR} and profile again."
+            f"{UNRELIABLE}: a step has {faults.per_step:,.0f} page faults, and skipping layers "
+            f"changes the time that they take. Set {ALLOCATOR} and profile again."
         )
     shares = [
         step.backward_ms / (step.wall_ms - step.overhead_ms)

@@ -1,4 +1,4 @@
-"""Runs a policy's schedule over a whole run, with a profile's gradient norms standing in."""
+"""Simulates a policy's schedule over a whole run, on a profile's gradient norms."""
 
 from __future__ import annotations
 
@@ -10,9 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradsift.policy import BranchDrop, Fisher, History, Periodic, Policy, Schedule, Skipped
+from gradsift.policy import DropBranches, History, Policy, Schedule, StepPlan
 from gradsift.policy.resolved import ResolvedPolicy
-from gradsift.policy.rules import Intermittent
 from gradsift.records import Floats, RunData
 
 # A long run is sampled in stretches of steps in a row, as the rules count and remember steps.
@@ -25,12 +24,12 @@ _MANY_LAYERS = 100
 
 @dataclass(frozen=True)
 class SimulatedRun:
-    """The kinds of step that a run would have."""
+    """The different plans that a run under a policy would have, and how often it has each."""
 
-    fit: ResolvedPolicy
+    policy: ResolvedPolicy
     #: The steps at which the run's parts begin, and then its end.
     edges: list[int]
-    plans: list[Skipped]
+    plans: list[StepPlan]
     #: The part that each plan is from.
     parts: list[int]
     #: Each plan's share of the run's steps.
@@ -46,18 +45,18 @@ class SimulatedRun:
         return float(self.shares @ [guard in plan.held_by for plan in self.plans])
 
 
-def replay(
+def simulate(
     policy: Policy, data: RunData, total_steps: int, stretch: int = _STRETCH
 ) -> SimulatedRun:
     schedule = Schedule(policy, data.model, total_steps)
-    stretch = min(stretch, _enough(schedule.fit))
+    stretch = min(stretch, _enough(schedule.resolved))
     sizes = np.array([parameter.size for parameter in data.model.parameters])
     norms, averages = data.series["grad_norm"], data.series["grad_norm_ema"]
     history = History.empty(len(sizes))
     # For each plan in each stretch: its share of the run, and that times its place in the run.
-    found: dict[tuple[int, Skipped], Floats] = defaultdict(lambda: np.zeros(2))
+    found: dict[tuple[int, StepPlan], Floats] = defaultdict(lambda: np.zeros(2))
     read = copied = 0.0
-    edges = _edges(schedule.fit, total_steps)
+    edges = _edges(schedule.resolved, total_steps)
     for number, (steps, share) in enumerate(_stretches(edges, stretch)):
         rows = _rows(steps, len(norms.steps))
         if rows and rows[0]:
@@ -65,35 +64,34 @@ def replay(
         for position, step in enumerate(steps):
             plan = schedule.at(step, history)
             found[number, plan] += (share, share * (step + 0.5) / total_steps)
-            if fresh := list(schedule.to_read(step) - plan.frozen):
+            if fresh := list(schedule.norms_to_read(step) - plan.skipped):
                 read += share * sizes[fresh].sum()
                 if rows:
                     values, measured = norms.values[rows[position]], norms.measured[rows[position]]
-                    schedule.read(step, history, {n: values[n] for n in fresh if measured[n]})
-            if moved := [*(schedule.to_keep(step, history) - plan.frozen), *plan.stale]:
+                    schedule.read_norms(step, history, {n: values[n] for n in fresh if measured[n]})
+            if moved := [*(schedule.gradients_to_keep(step, history) - plan.skipped), *plan.stale]:
                 copied += share * sizes[moved].sum()
     shares, moments = np.array(list(found.values())).T
     parts, plans = map(list, zip(*found, strict=True))
-    return SimulatedRun(schedule.fit, edges, plans, parts, shares, moments / shares, read, copied)
+    return SimulatedRun(
+        schedule.resolved, edges, plans, parts, shares, moments / shares, read, copied
+    )
 
 
-def _enough(fit: ResolvedPolicy) -> int:
+def _enough(policy: ResolvedPolicy) -> int:
     """Steps for a stretch. A large model averages over its layers, so it needs fewer."""
-    if not fit.of_kind(Intermittent):
-        branches = sum(len(fitted.branches) for fitted in fit.of_kind(BranchDrop))
+    periods = [one.rule.period for one in policy.rules if one.rule.period is not None]
+    if not periods:
+        branches = sum(len(one.targets.modules) for one in policy.planning(DropBranches))
         return max(_SHORTEST, _DRAWS // max(branches, 1))
-    if len(fit.model.layers) < _MANY_LAYERS:
-        return _STRETCH
-    periods = [fitted.rule.skip_every for fitted in fit.of_kind(Periodic)]
-    periods += [fitted.rule.update_every for fitted in fit.of_kind(Fisher)]
-    return math.lcm(_SHORTEST, *periods)
+    return _STRETCH if len(policy.model.layers) < _MANY_LAYERS else math.lcm(_SHORTEST, *periods)
 
 
-def _edges(fit: ResolvedPolicy, total_steps: int) -> list[int]:
+def _edges(policy: ResolvedPolicy, total_steps: int) -> list[int]:
     """No rule starts or ends within a part."""
     cuts = {part * total_steps // _PARTS for part in range(_PARTS + 1)}
-    cuts |= {fit.warmup, fit.warmup + fit.ramp}
-    cuts |= {int(min(step, total_steps)) for f in fit.rules for step in (f.start, f.end)}
+    cuts |= {policy.warmup, policy.warmup + policy.ramp}
+    cuts |= {int(min(step, total_steps)) for one in policy.rules for step in (one.start, one.end)}
     return sorted(cut for cut in cuts if cut <= total_steps)
 
 

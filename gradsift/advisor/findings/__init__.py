@@ -6,6 +6,7 @@ import typing
 
 import numpy as np
 
+from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.findings import gradients, timing, updates
 from gradsift.advisor.findings.check import Check
 from gradsift.advisor.findings.run_statistics import RunStatistics
@@ -40,11 +41,11 @@ def check_of(finding: Finding) -> Check:
     return next(check for check in CHECKS if check.kind == finding.kind)
 
 
-def diagnose(data: RunData) -> list[Finding]:
+def diagnose(data: RunData, estimates: Estimates | None = None) -> list[Finding]:
     """A run's findings, by severity and then by the time at stake."""
     if not data.steps:
         return []
-    run = RunStatistics(data)
+    run = RunStatistics(data, estimates or Estimates(data))
     with np.errstate(all="ignore"):
         found = [finding for check in CHECKS for finding in check.findings(run)]
     order = typing.get_args(Severity)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradsift.advisor.analysis.layers import by_layer, medians, representative_steps
+from gradsift.advisor.cost.estimates import Estimates
 from gradsift.records import Flags, Floats, Parameter, RunData, Series
 
 #: A condition counts as lasting from this many steps, as a zero-initialised branch or a warm-up
@@ -32,8 +33,9 @@ class RunStatistics:
     A series has a column for each of `layers`. For other columns, pass their `names`.
     """
 
-    def __init__(self, data: RunData) -> None:
+    def __init__(self, data: RunData, estimates: Estimates) -> None:
         self.data = data
+        self.estimates = estimates
         self.first_step = data.steps[0].step
         #: Whether the run is long enough to say that a condition lasts.
         self.long_enough = len(data.steps) >= MIN_STEPS

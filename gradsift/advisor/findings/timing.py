@@ -6,12 +6,11 @@ from collections.abc import Iterator
 
 from gradsift.advisor.analysis.layers import module_times
 from gradsift.advisor.analysis.ranks import communication_share, slowest_rank
-from gradsift.advisor.cost.harm import Harm
 from gradsift.advisor.cost.pricing import priceable, saved_ms
 from gradsift.advisor.cost.reliability import ALLOCATOR, heavy_faults
 from gradsift.advisor.findings.check import Observation, check
 from gradsift.advisor.findings.run_statistics import MIN_STEPS, FlaggedLayers, RunStatistics
-from gradsift.policy import Skipped
+from gradsift.policy import StepPlan
 
 # The shares of a step from which each thing is reported.
 _COSTLY_BACKWARD = 0.1
@@ -134,20 +133,20 @@ def idle_branches(run: RunStatistics) -> Iterator[Observation]:
     branches = data.model.branches
     if graph is None or not branches or not run.long_enough:
         return
-    progress = Harm(data, graph).progress
-    saved = saved_ms([Skipped(dropped=frozenset([b.name])) for b in branches], data.model, graph)
+    loss_shares = run.estimates.harm.loss_shares
+    saved = saved_ms([StepPlan.dropping(b.name) for b in branches], data.model, graph)
     backward_ms = sum(node.ms for node in graph.nodes) + graph.optimizer_ms
     idle = {
         branch: ms
         for branch, ms in zip(branches, saved.tolist(), strict=True)
         if graph.effects.get(branch.name, 1.0) < _IDLE_EFFECT
-        and 0 < progress[list(branch.parameters)].sum() < ms / backward_ms / 2
+        and 0 < loss_shares[list(branch.parameters)].sum() < ms / backward_ms / 2
     }
     layers = {data.model.parameters[n].layer for branch in idle for n in branch.parameters}
     forward_ms = sum(time.forward for name, time in module_times(data).items() if name in layers)
     share = min(1.0, (sum(idle.values()) + forward_ms) / graph.step_ms)
     if share > _IDLE_TIME:
-        decrease = sum(progress[list(branch.parameters)].sum() for branch in idle)
+        decrease = sum(loss_shares[list(branch.parameters)].sum() for branch in idle)
         yield Observation(
             "info",
             f"{len(idle)} of {len(branches)} residual branches (the f in x + f(x)) hardly change "

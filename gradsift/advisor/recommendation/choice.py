@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from gradsift.advisor.analysis.thresholds import Threshold, sentence, thresholds
 from gradsift.advisor.cost import reliability
+from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.cost.pricing import ANY_LENGTH
 from gradsift.advisor.findings import diagnose
 from gradsift.advisor.recommendation import highway
@@ -18,18 +19,17 @@ from gradsift.advisor.recommendation.candidates import (
     GoalName,
 )
 from gradsift.advisor.recommendation.highway import MIN_COSINE, HighwayAdvice
-from gradsift.policy import Policy
-from gradsift.policy.rules import is_exact
+from gradsift.policy import Policy, Truncate
 from gradsift.policy.schema import FORMAT, Predicted, Source, from_text
 from gradsift.records import Finding, Graph, RunData
 
 FEWEST_STEPS = 20
-_UNVERIFIED = "Quality is unverified until a trial has run (gradsift.trial)."
+_UNVERIFIED = "Its effect on quality is unverified: gradsift.trial can test it."
 _SAME = "The gradients stay the same, up to rounding."
 
 
 @dataclass(frozen=True)
-class Weighed:
+class Considered:
     """A policy that the advisor considered."""
 
     #: The kinds of its rules, and what they do.
@@ -43,11 +43,13 @@ class Weighed:
 
 @dataclass(frozen=True)
 class Recommendation:
+    """The advisor's answer for one profile."""
+
     #: None if the run cannot support one. One with no rules means that skipping does not pay.
     policy: Policy | None
     verdict: str
     highway: HighwayAdvice
-    weighed: tuple[Weighed, ...] = ()
+    weighed: tuple[Considered, ...] = ()
     thresholds: tuple[Threshold, ...] = ()
     #: Why the prediction may be off.
     cautions: tuple[str, ...] = ()
@@ -59,22 +61,24 @@ def recommend(
     goal: GoalName = "balanced",
     findings: Sequence[Finding] | None = None,
     min_cosine: float = MIN_COSINE,
+    estimates: Estimates | None = None,
 ) -> Recommendation:
-    """`findings` spares a caller who has them a second `diagnose`."""
+    """A caller who has the run's `findings` and `estimates` can save working them out again."""
+    estimates = estimates or Estimates(data)
     probed = highway.advise(data, min_cosine)
     limits = thresholds(data) if data.info.kind == "profile" else ()
     if obstacle := _obstacle(data):
         enough = data.info.steps >= FEWEST_STEPS
         return Recommendation(None, obstacle, thresholds=limits if enough else (), highway=probed)
     assert data.graph is not None
-    candidates = Candidates(data, data.graph, total_steps or ANY_LENGTH)
-    if doubt := _doubt(data, data.graph, candidates):
+    if doubt := _doubt(data, data.graph, estimates):
         policy = _finished(None, doubt, data, limits, probed)
         return Recommendation(policy, doubt, thresholds=limits, highway=probed)
 
     aim = GOALS[goal]
+    candidates = Candidates(data, data.graph, estimates, total_steps or ANY_LENGTH)
     scheduled = candidates.scheduled(aim)
-    tried = [*([scheduled] if scheduled else []), *candidates.intermittent(limits, aim)]
+    tried = [*([scheduled] if scheduled else []), *candidates.single_rules(limits, aim)]
     best = max((c for c in tried if c.within(aim)), key=lambda c: c.worth(aim), default=None)
     if faster := candidates.highway(probed):
         tried.append(faster)
@@ -85,17 +89,19 @@ def recommend(
             best = both or faster
     if best is None:
         why = _why_not(tried, data.graph)
-        verdict = f"{why} {_instead(diagnose(data) if findings is None else findings)}"
+        verdict = f"{why} {_instead(diagnose(data, estimates) if findings is None else findings)}"
     else:
         quality = _quality(best.policy, data)
         verdict = f"{best.text} should save {best.saving:.0%} of training time. {quality}"
-        if data.model.engine == "DDP" and not all(r.kind == "highway" for r in best.policy.rules):
+        if data.model.engine == "DDP" and any(
+            r.action_type is not Truncate for r in best.policy.rules
+        ):
             verdict += " DDP then needs find_unused_parameters=True."
     return Recommendation(
         policy=_finished(best, verdict, data, limits, probed),
         verdict=verdict,
         weighed=tuple(
-            Weighed(c.kinds, c.text, c.saving, c.against_control, c is best) for c in tried
+            Considered(c.kinds, c.text, c.saving, c.against_control, c is best) for c in tried
         ),
         thresholds=limits,
         cautions=tuple(reliability.cautions(data)) if best else (),
@@ -126,16 +132,16 @@ def _quality(policy: Policy, data: RunData) -> str:
         tried = from_text(trial.policy, "json", "A trial's policy")
         if (tried.rules, tried.guards) == (policy.rules, policy.guards):
             return f"In a trial of {trial.total_steps} steps: {trial.summary}"
-    return _SAME if all(map(is_exact, policy.rules)) else _UNVERIFIED
+    return _SAME if all(rule.exact for rule in policy.rules) else _UNVERIFIED
 
 
 def _why_not(tried: Sequence[Candidate], graph: Graph) -> str:
     backward = min(1.0, sum(node.ms for node in graph.nodes) / graph.step_ms)
     cause = (
-        "what saves time would cost more learning"
+        "every policy that saves time would probably lose more quality than a shorter run"
         if any(candidate.saving >= WORTHWHILE for candidate in tried)
-        else f"backward operations take {backward:.0%} of a step, and what they could spare is "
-        f"under {WORTHWHILE:.0%}"
+        else f"backward operations take {backward:.0%} of a step, and no policy would save even "
+        f"{WORTHWHILE:.0%} of the time"
     )
     return f"Skipping is unlikely to beat training for fewer steps: {cause}."
 
@@ -143,7 +149,7 @@ def _why_not(tried: Sequence[Candidate], graph: Graph) -> str:
 def _instead(findings: Sequence[Finding]) -> str:
     wins = [f"{f.kind} (up to {f.time_at_stake:.0%})" for f in findings if f.time_at_stake]
     if wins:
-        return f"Time is to be had from these findings instead: {', '.join(wins)}."
+        return f"Acting on these findings could save time instead: {', '.join(wins)}."
     return "To save time, shorten the run and its learning-rate schedule."
 
 
@@ -151,7 +157,7 @@ def _obstacle(data: RunData) -> str | None:
     """Why nothing can be said at all."""
     info = data.info
     if info.kind != "profile":
-        return f"Run {info.id} applied a policy. Only a profile can be recommended from; name one."
+        return f"Run {info.id} applied a policy. A recommendation needs a profile, so name one."
     if info.steps < FEWEST_STEPS:
         wait = "Wait for" if info.status == "running" else "Profile"
         return (
@@ -168,21 +174,21 @@ def _obstacle(data: RunData) -> str | None:
     return None
 
 
-def _doubt(data: RunData, graph: Graph, candidates: Candidates) -> str | None:
+def _doubt(data: RunData, graph: Graph, estimates: Estimates) -> str | None:
     """Why no rule should be trusted."""
     norms = data.series["grad_norm"]
     broken = norms.nonfinite().any(axis=1)
     if broken.any():
         first = norms.steps[broken][0]
-        return f"Gradients were not finite at step {first}. Mend that before skipping anything."
+        return f"Gradients were not finite at step {first}. Fix that before skipping anything."
     if graph.reentrant:
         return (
             "Reentrant checkpoints hide part of the backward pass, so no saving can be predicted. "
             "Profile again with use_reentrant=False."
         )
-    if not candidates.harm.progress.any():
+    if not estimates.harm.loss_shares.any():
         return (
-            "No layer's updates lowered the loss, so there is nothing to weigh skipping against. "
+            "No layer's updates lowered the loss, so the advisor cannot tell which layers matter. "
             "Check the learning rate, or profile for longer."
         )
     return None

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradsift.advisor.cost.highway_speed import Speeds
-from gradsift.policy import Guards, Highway, Policy
-from gradsift.policy.rules import MAX_K
+from gradsift.policy import Guards, Policy
+from gradsift.policy.rules.highway import MAX_K, Highway
 from gradsift.policy.schema import FORMAT
 from gradsift.records import SCOPES, Level, Probe, RunData, some_of
 
@@ -23,6 +23,8 @@ _NEARLY = 0.9
 
 @dataclass(frozen=True)
 class HighwayAdvice:
+    """The k that Highway-BP needs on one profile, its speed, and the rule if it is faster."""
+
     sentence: str
     #: The rest is empty if no probe ran.
     along: Literal["depth", "time"] | None = None
@@ -47,7 +49,10 @@ class HighwayAdvice:
             return None
         if self.rule.k == "exact":
             return Policy(format=FORMAT, rules=(self.rule,))
-        reason = "min_cosine watches the truncated gradient from the first step, at any density."
+        reason = (
+            "Highway-BP needs no warm-up and no limit on density, because min_cosine checks it "
+            "against the true gradient from the first step."
+        )
         guards = Guards(warmup=0, min_density=0, reason=reason)
         return Policy(format=FORMAT, guards=guards, rules=(self.rule,))
 
@@ -152,7 +157,7 @@ def _names(layers: Sequence[str]) -> tuple[str, ...]:
     return tuple(layer or "*" for layer in layers)
 
 
-def _pace(speedup: float) -> str:
+def _speed_in_words(speedup: float) -> str:
     if abs(speedup - 1) < 0.05:
         return "no faster"
     return f"{speedup:.1f} times as fast" if speedup > 1 else f"{1 / speedup:.1f} times slower"
@@ -164,12 +169,14 @@ def _in_depth(speedup: float, devices: int | None) -> str:
         if devices is None
         else f"it would pay from about {devices} devices"
     )
-    return f"It is {_pace(speedup)} here; {beyond} (a projection)."
+    return f"It is {_speed_in_words(speedup)} here; {beyond} (a projection)."
 
 
 def _in_time(speeds: Speeds, k: int | None, rule: Highway | None) -> str:
-    exact = f"{_pace(speeds.of_layers(None))} with k: exact"
-    both = exact if k is None else f"{_pace(speeds.of_layers(k))} with k = {k}, and {exact}"
+    exact = f"{_speed_in_words(speeds.of_layers(None))} with k: exact"
+    both = (
+        exact if k is None else f"{_speed_in_words(speeds.of_layers(k))} with k = {k}, and {exact}"
+    )
     choice = "so it is not recommended" if rule is None else f"so use k: {rule.k}"
     return f"Timed here against stock, {some_of(speeds.layers)} is {both}, {choice}."
 

@@ -7,15 +7,15 @@ saved is under that price, and no other.
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from gradsift.advisor.cost.harm import Harm, of_training_less, weight_at
+from gradsift.advisor.cost.estimates import Estimates
+from gradsift.advisor.cost.harm import of_training_less, weight_at
 from gradsift.advisor.cost.pricing import flags, saved_ms
-from gradsift.policy import Guards, Skipped
+from gradsift.policy import Guards, StepPlan
 from gradsift.records import Floats, Graph, Integers, Model
 
 #: The warm-up for a prefix that was trained before. The head still needs a few steps.
@@ -31,12 +31,14 @@ _ROUNDS = 3
 
 
 class Drop(NamedTuple):
+    """How often a branch is dropped, and from which share of the run."""
+
     rate: float
     after: float
 
 
 class Stage(NamedTuple):
-    """A deeper prefix is frozen from here on."""
+    """A point in the run from which more of the first layers are frozen."""
 
     after: float
     prefix: frozenset[int]
@@ -45,43 +47,27 @@ class Stage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchResult:
+    """The layers to freeze and the branches to drop, as the search chose them."""
+
     stages: list[Stage]
     drops: dict[str, Drop]
-    #: Close to the exact price: it takes the branches' savings to add up.
+    #: Close to the prediction: it takes the branches' savings to add up.
     saving: float
     harm: float
 
 
-def prefixes(model: Model) -> list[frozenset[int]]:
-    """The sets of first layers that end inside no branch and leave something to train."""
-    training = {n for n, p in enumerate(model.parameters) if p.trainable and not p.unused}
-    branches = [training.intersection(branch.parameters) for branch in model.branches or ()]
-    holding: dict[int, list[int]] = defaultdict(list)
-    for branch, members in enumerate(branches):
-        for number in members:
-            holding[number].append(branch)
-    found = [frozenset[int]()]
-    taken: set[int] = set()
-    begun: set[int] = set()
-    for columns in model.columns_by_layer().values():
-        added = training.intersection(columns)
-        taken |= added
-        begun.update(*(holding[number] for number in added))
-        begun = {branch for branch in begun if not branches[branch] <= taken}
-        if not begun and len(found[-1]) < len(taken) < len(training):
-            found.append(frozenset(taken))
-    return found
-
-
 class Search:
-    """Arrays have a row for each stretch of the run, or each branch, and a column per prefix."""
+    """Finds the best mix of freezing and dropping for a given price of time.
 
-    def __init__(self, model: Model, graph: Graph, harm: Harm) -> None:
-        self._prefixes = prefixes(model)
+    Its arrays have a row for each stretch of the run, or each branch, and a column per prefix.
+    """
+
+    def __init__(self, model: Model, graph: Graph, estimates: Estimates) -> None:
+        harm, self._prefixes = estimates.harm, estimates.prefixes
         self._branches = [branch.name for branch in model.branches or ()]
-        plans = [Skipped(frozen) for frozen in self._prefixes]
-        plans += [Skipped(dropped=frozenset([name])) for name in self._branches]
+        plans = [StepPlan.skipping(prefix) for prefix in self._prefixes]
+        plans += [StepPlan.dropping(name) for name in self._branches]
         saved = saved_ms(plans, model, graph) / graph.step_ms
         self._freeze_saving, alone = np.split(saved, [len(self._prefixes)])
         self._freeze_harm = harm.of_freezing(self._prefixes)
@@ -97,7 +83,7 @@ class Search:
         early[0] = True
         self._allowed = (_STARTS >= _WARMUP)[:, None] | early
 
-    def best(self, price: float) -> Found:
+    def best(self, price: float) -> SearchResult:
         """Settles one branch at a time, each choice beside the prefixes that then suit it best."""
         options = [None, *itertools.starmap(Drop, itertools.product(_RATES, _DROP_STARTS))]
         rates = np.array([_rates(option) for option in options])
@@ -121,7 +107,7 @@ class Search:
         harms = fewer[picks] * at_depths[:, 1] + rates[picks] * at_depths[:, 2]
         harm = self._freeze_harm[depths] + harms.sum(axis=0)
         deeper = np.diff(depths, prepend=0) > 0
-        return Found(
+        return SearchResult(
             stages=[
                 Stage(float(start), self._prefixes[depth], float(self._freeze_saving[depth]))
                 for start, depth in zip(_STARTS[deeper], depths[deeper], strict=True)

@@ -19,7 +19,7 @@ from gradsift.dashboard.ui.widgets import card, hint, shown
 from gradsift.errors import UnknownRunError
 from gradsift.policy.names import nearest
 from gradsift.policy.resolved import ResolvedPolicy
-from gradsift.policy.wording import effect
+from gradsift.policy.values import show_point
 from gradsift.records import HEADS, Series, label
 from gradsift.statistics.labels import Labels
 
@@ -104,28 +104,18 @@ def _treatment(canvas: Canvas, view: CachedRun, name: str) -> list[Any]:
     report, model = view.report, view.data.model
     own = set(model.columns_by_layer().get(name, ()))
     said = []
-    for fitted in ResolvedPolicy(report.policy, model, ANY_LENGTH).rules if report.policy else ():
-        inside = [
-            b for b in model.branches or () if b.name in fitted.branches and own & {*b.parameters}
-        ]
-        if (
-            own & fitted.parameters
-            or inside
-            or name in (*fitted.branches, *(fitted.recurrent or ()))
-        ):
-            reason = fitted.rule.reason and f" Of all the rule's layers: {fitted.rule.reason}"
+    for one in ResolvedPolicy(report.policy, model, ANY_LENGTH).rules if report.policy else ():
+        if own & one.affected_parameters or name in one.targets.modules:
+            rule = one.rule
+            reason = rule.reason and f" About all of the rule's layers: {rule.reason}"
             title = canvas.link(
-                f"Rule {fitted.number}, {fitted.rule.kind}",
-                canvas.links.run(view.info.id, "policy"),
+                f"Rule {one.number}, {rule.kind}", canvas.links.run(view.info.id, "policy")
             )
-            said.append(
-                html.P(
-                    [html.B(title), f": {effect(fitted.rule)}", html.Span(reason, className="soft")]
-                )
-            )
+            does = f": {rule.describe()}{_from(rule.after)}."
+            said.append(html.P([html.B(title), does, html.Span(reason, className="soft")]))
     if not said:
         why = (
-            "The advisor found the time that skipping it would save not worth the learning."
+            "The advisor estimates that skipping it would cost more quality than the time is worth."
             if report.policy and report.policy.rules
             else report.verdict
         )
@@ -137,6 +127,16 @@ def _treatment(canvas: Canvas, view: CachedRun, name: str) -> list[Any]:
         for finding in report.findings
         if name in finding.layers
     ]
+
+
+def _from(after: int | float | None) -> str:
+    if after is None:
+        return ""
+    return (
+        f", from step {after}"
+        if isinstance(after, int)
+        else f", from {show_point(after)} of the run"
+    )
 
 
 def _lines(series: Series, columns: dict[int, tuple[str, str]]) -> Iterator[lines.Line]:

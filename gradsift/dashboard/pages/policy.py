@@ -16,12 +16,11 @@ from gradsift.dashboard.figures import base, maps
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.canvas import Canvas
-from gradsift.dashboard.ui.policy_editor import Editor
+from gradsift.dashboard.ui.policy_editor import PolicyEditor
 from gradsift.dashboard.ui.widgets import card, hint
 from gradsift.errors import PolicyError
 from gradsift.policy import Policy
 from gradsift.policy.file.limits import MAX_SIZE, MAX_STEPS
-from gradsift.policy.rules import is_exact
 from gradsift.policy.schema import Predicted, from_data, from_text, to_text
 
 _USAGE = """with gradsift.apply(model, optimizer, "policy.yaml", total_steps={}):
@@ -42,7 +41,7 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
         "steps", "Steps in the run", ANY_LENGTH, 150, min=1, step=1000, allowDecimal=False
     )
     total = int(min(max(total, 1), MAX_STEPS))
-    editor = Editor(canvas, start, view.report, view.data.model)
+    editor = PolicyEditor(canvas, start, view.report, view.data.model)
     policy, found, warnings = None, None, editor.held
     try:
         policy = from_data(editor.data, "This")
@@ -56,7 +55,7 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
         for name in (found.skips.layers if found else ())
     }
     figure = (
-        maps.skip_map(found.skips, links) if found else base.empty("Mend the policy to see this.")
+        maps.skip_map(found.skips, links) if found else base.empty("Fix the policy to see this.")
     )
     results = widgets.row(
         canvas.text("outcome", *_outcome(policy, start, found, warnings), kind="card answer"),
@@ -112,7 +111,7 @@ def _outcome(
     elif not policy.rules:
         text = (start.reason or "") if not start.rules else "No rule is on, so nothing is skipped."
     elif found.saving is None:
-        text = "This profile cannot price a policy; the overview says why."
+        text = "This profile cannot predict a saving; the overview says why."
     else:
         same, recommended = policy.reason == start.reason, start.predicted
         text = f"This policy should {found.change} the training time. " + (
@@ -120,7 +119,7 @@ def _outcome(
             if same
             else f"The recommendation saves {recommended.time_saved if recommended else 0:.1%}."
         )
-        if not all(map(is_exact, policy.rules)):
+        if not all(rule.exact for rule in policy.rules):
             text += " Only the time is predicted: check the quality with gradsift.trial."
     return [*widgets.headline(text), widgets.bullets(warnings, "warnings")]
 

@@ -6,28 +6,27 @@ from collections.abc import Iterator
 from typing import Any
 
 from dash import html
+from pydantic.fields import FieldInfo
 
 from gradsift.advisor import Report
+from gradsift.advisor.recommendation.candidates import low_norm
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.canvas import Canvas
-from gradsift.policy import BranchDrop, Fisher, Freeze, Highway, Magnitude, Periodic, Policy, Rule
-from gradsift.policy.rules import MAX_K
+from gradsift.policy import Policy, Rule
+from gradsift.policy.rules import RULES
+from gradsift.policy.rules.context import ProfileFacts
 from gradsift.policy.schema import to_data
-from gradsift.policy.wording import SUMMARIES
-from gradsift.records import Model
+from gradsift.policy.values import Choice, Number, Slider
+from gradsift.records import Level, Model
 
-_SLIDERS = {"rate": "Rate", "fraction": "Share of layers", "gamma": "γ"}
-_NUMBERS: dict[str, tuple[str, dict[str, Any]]] = {
-    "threshold": ("Threshold, × the average", {"min": 0, "step": 0.05}),
-    "skip_every": ("Rests one step in", {"min": 2, "allowDecimal": False}),
-    "update_every": ("Trains one step in", {"min": 2, "allowDecimal": False}),
-}
 _GUARDS = {"warmup": "Warm-up", "ramp": "Ramp", "max_skipped": "Most skipped"}
-_KS = {"exact": "exact"} | {str(k): str(k) for k in range(MAX_K + 1)}
 
 
-class Editor:
-    """A control that is left as it was leaves its key as the recommendation wrote it."""
+class PolicyEditor:
+    """Builds controls from the fields of each rule, and reads the edited policy from them.
+
+    A control that is left as it was leaves its key as the recommendation wrote it.
+    """
 
     def __init__(self, canvas: Canvas, start: Policy, report: Report, model: Model) -> None:
         self._canvas = canvas
@@ -41,7 +40,7 @@ class Editor:
         self.rules = [self._rule(str(n), rule, on=True) for n, rule in enumerate(start.rules, 1)]
         self.rules += [
             self._rule(rule.kind, rule, on=False)
-            for rule in _suggestions(report, model)
+            for rule in _examples(report, model)
             if rule.kind not in used
         ]
 
@@ -67,29 +66,17 @@ class Editor:
         on, switch = canvas.switch(f"{name}.on", rule.kind, default=on)
         keys["layers"], layers = canvas.names(f"{name}.layers", "Layers", rule.layers)
         controls = [layers]
-        for key in before:
-            if key in _SLIDERS:
-                keys[key], control = canvas.percent(f"{name}.{key}", _SLIDERS[key], keys[key])
-            elif key in _NUMBERS:
-                title, options = _NUMBERS[key]
-                keys[key], control = canvas.number(
-                    f"{name}.{key}", title, keys[key], 190, **options
-                )
-            elif key == "k":
-                k, control = canvas.select(f"{name}.k", "k", _KS, str(keys[key]), 150)
-                keys[key] = k if k == "exact" else int(k)
-            else:
-                continue
-            controls.append(control)
-        if keys.get("k") == "exact":
-            keys = {key: value for key, value in keys.items() if key not in ("min_cosine", "max_k")}
-        elif "max_k" in keys:
-            keys["max_k"] = max(keys["max_k"], keys["k"])
+        for key, field in type(rule).model_fields.items():
+            if key in keys and (found := self._control(f"{name}.{key}", key, field, keys[key])):
+                keys[key], control = found
+                controls.append(control)
+        keys = rule.reconcile(keys)
+        exact = rule.model_copy(update=keys).exact
         asked = float(rule.after or 0)
         after, control = canvas.percent(f"{name}.after", "Start", asked, "as soon as it may")
         if after != asked:
             keys["after"] = float(after)
-        if on and "after" in keys and after < self._warmup_share and keys.get("k") != "exact":
+        if on and "after" in keys and after < self._warmup_share and not exact:
             del keys["after"]
             if after:
                 self.held.append(
@@ -101,22 +88,32 @@ class Editor:
         if on:
             self.data["rules"].append(keys)
         why = rule.reason and html.P(f"Recommended: {rule.reason}", className="hint")
-        heading = html.Header([switch, html.Span(SUMMARIES[rule.kind], className="hint")])
+        heading = html.Header([switch, html.Span(rule.summary, className="hint")])
         return html.Div(
             [heading, widgets.row(*controls, control, why, kind="fields")], className="rule"
         )
 
+    def _control(self, name: str, key: str, field: FieldInfo, value: Any) -> tuple[Any, Any] | None:
+        """A key's edited value and its control, if its type is marked with one."""
+        title = field.title or key
+        for marker in field.metadata:
+            match marker:
+                case Slider():
+                    return self._canvas.percent(name, title, value)
+                case Number(minimum, step):
+                    options = {"allowDecimal": False} if step is None else {"step": step}
+                    return self._canvas.number(name, title, value, 190, min=minimum, **options)
+                case Choice(values):
+                    by_text = {str(one): one for one in (*values, value)}
+                    texts = {text: text for text in by_text}
+                    text, control = self._canvas.select(name, title, texts, str(value), 150)
+                    return by_text[text], control
+        return None
 
-def _suggestions(report: Report, model: Model) -> Iterator[Rule]:
+
+def _examples(report: Report, model: Model) -> Iterator[Rule]:
     """A rule of each kind that the model can take, to start from."""
-    first = (next(iter(model.columns_by_layer())) or model.parameters[0].name,)
-    yield Freeze(layers=first, after=0.5)
-    if model.branches:
-        yield BranchDrop(rate=0.3)
-    yield Periodic(layers=first, skip_every=3)
-    yield Magnitude(threshold=report.thresholds[1].threshold if report.thresholds else 0.5)
-    yield Fisher(fraction=0.2, update_every=3)
-    if model.recurrent or model.joins:
-        advice = report.highway
-        k, gamma = (advice.k, advice.gamma) if advice else (None, None)
-        yield Highway(k=4 if k is None else k, gamma=gamma or 0.0)
+    advice = report.highway
+    level = Level(advice.k, advice.gamma or 0.0) if advice else None
+    facts = ProfileFacts(model, low_norm=low_norm(report.thresholds), highway_level=level)
+    return filter(None, (kind.example(facts) for kind in RULES))

@@ -71,8 +71,6 @@ class Origin:
 def explained(error: ValidationError) -> Iterator[Problem]:
     for details in error.errors(include_url=False):
         place = details["loc"]
-        if place[:1] == ("rules",):
-            place = place[:2] + place[3:]  # pydantic puts the rule's kind after its index.
         cause = details.get("ctx", {}).get("error")
         if isinstance(cause, Problems):
             yield from (one._replace(place=place + one.place) for one in cause.found)

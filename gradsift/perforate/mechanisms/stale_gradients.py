@@ -1,4 +1,4 @@
-"""`fill: stale`: hands a resting parameter's optimizer the last gradient that was computed."""
+"""`fill: stale`: hands a skipped parameter's optimizer the last gradient that was computed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from torch import Tensor
 from gradsift.attach.model.target import Target
 
 
-class Filler:
+class StaleGradients:
+    """Keeps copies of the gradients that the next step may reuse."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
         #: Copies as the optimizer consumed them: after clipping, and free of loss scaling.

@@ -19,6 +19,6 @@ def play(chosen, norms, model=MODEL):
     plans = []
     for step, row in enumerate(norms):
         plans.append(schedule.at(step, history))
-        read = schedule.to_read(step) - plans[-1].frozen
-        schedule.read(step, history, {number: row[number] for number in read})
+        read = schedule.norms_to_read(step) - plans[-1].skipped
+        schedule.read_norms(step, history, {number: row[number] for number in read})
     return plans

@@ -1,0 +1,42 @@
+"""The `freeze` rule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, Self
+
+from gradsift.policy.actions import SkipParameters, union
+from gradsift.policy.rules.base import ResolvedRule, Rule
+from gradsift.policy.rules.context import ProfileFacts
+from gradsift.records import label
+
+
+class Freeze(Rule):
+    """The layers get no gradient, and the optimizer leaves them alone."""
+
+    summary = "Stops training these layers."
+
+    kind: Literal["freeze"] = "freeze"
+
+    def describe(self) -> str:
+        return "it is frozen"
+
+    def actions(self, resolved: ResolvedRule) -> list[SkipParameters]:
+        return [SkipParameters(self.kind, resolved.targets.parameters)]
+
+    @classmethod
+    def model_problems(cls, rules: Sequence[ResolvedRule]) -> Iterator[str]:
+        model = rules[0].model
+        learning = model.learning_parameters()
+        for start in sorted({resolved.start for resolved in rules}) if learning else ():
+            if union(one.targets.parameters for one in rules if one.acts(start)) >= learning:
+                last = label(model.parameters[max(learning)].layer)
+                yield (
+                    f"from step {start} every parameter is frozen, so nothing would train; "
+                    f"exclude a layer, such as {last}"
+                )
+                return
+
+    @classmethod
+    def example(cls, facts: ProfileFacts) -> Self:
+        return cls(layers=(facts.first_layer,), after=0.5)
