@@ -15,8 +15,8 @@ from gradsift.dashboard.figures.base import CONFIG
 from gradsift.dashboard.pages import RUN_PAGES
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
-from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.dashboard.ui.links import Links
+from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.records import RunData
 
 _ASSETS = Path(__file__).parent / "assets"
@@ -28,11 +28,11 @@ _DRAW = """for (const place of document.querySelectorAll("[data-figure]")) {
 
 
 def report(data: RunData) -> str:
-    run, canvas = CachedRun(data), Canvas({}, Links(), offline=True)
+    run, builder = CachedRun(data), PageBuilder({}, Links(), offline=True)
     content: list[Any] = [html.Div(widgets.run_title(data.info), className="run-title")]
     for page in RUN_PAGES.values():
         if page.offline and data.info.kind in page.kinds:
-            content += [html.H2(page.title, className="headline"), *page.draw(canvas, run)]
+            content += [html.H2(page.title, className="headline"), *page.draw(builder, run)]
     style = (_ASSETS / "style.css").read_text("utf-8")
     slots = {
         "metas": _METAS,

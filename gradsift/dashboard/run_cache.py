@@ -78,21 +78,23 @@ class RunCache:
         self._versions = versions = catalogue(self.db)
         return list(versions)
 
-    def view(self, run: int | str) -> CachedRun:
+    def get(self, run: int | str) -> CachedRun:
         versions = catalogue(self.db)
         info = pick(list(versions), run, None, self.db)
         with self._lock:
-            version, view = self._runs.get(info.id, (None, None))
-            if view is None or version != versions[info]:
-                view = CachedRun(read_run(self.db, info.id, known=view.data if view else None))
-            self._runs[info.id] = (versions[info], view)
+            version, cached = self._runs.get(info.id, (None, None))
+            if cached is None or version != versions[info]:
+                cached = CachedRun(
+                    read_run(self.db, info.id, known=cached.data if cached else None)
+                )
+            self._runs[info.id] = (versions[info], cached)
             self._runs.move_to_end(info.id)
             if len(self._runs) > _MAX_CACHED_RUNS:
                 self._runs.popitem(last=False)
-            return view
+            return cached
 
     def read(self, run: int | str) -> RunData:
-        return self.view(run).data
+        return self.get(run).data
 
     def cached_verdict(self, info: RunInfo) -> tuple[str | None, bool]:
         """The verdict that was last computed for a run, and whether it is still current."""
@@ -102,7 +104,7 @@ class RunCache:
     def compute_verdict(self, info: RunInfo) -> str:
         version = self._versions.get(info)
         try:
-            verdict = self.view(info.id).report.verdict
+            verdict = self.get(info.id).report.verdict
         except GradsiftError as error:
             verdict = str(error)
         self._verdicts[info.id] = (version, verdict)

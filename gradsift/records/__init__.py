@@ -14,7 +14,6 @@ from gradsift.records.statistics import (
     MAGNITUDE_BINS,
     MAGNITUDE_EDGES,
     NORM_DECAY,
-    STATISTICS,
     TIMINGS,
 )
 from gradsift.records.step import Kernel, Metric, Skip, Step, StepRecord
@@ -26,7 +25,6 @@ __all__ = [
     "MAGNITUDE_EDGES",
     "NORM_DECAY",
     "SCOPES",
-    "STATISTICS",
     "TIMINGS",
     "Branch",
     "Engine",

@@ -1,4 +1,4 @@
-"""The names of the stored series."""
+"""Constants of the stored series. `gradsift.statistics` defines those of each parameter."""
 
 from __future__ import annotations
 
@@ -6,20 +6,6 @@ import numpy as np
 
 #: The decay of "grad_norm_ema", and of the average that the `magnitude` rule goes by.
 NORM_DECAY = 0.99
-#: Series with one column for each of `Model.parameters`.
-STATISTICS = (
-    "grad_norm",
-    "grad_norm_ema",
-    "weight_norm",
-    "cosine",
-    "update_ratio",
-    "density",
-    "loss_decrease",
-    "repeated",
-    "stuck",
-    "fisher",
-    "snr",
-)
 #: Series with one column for each of `Model.modules`.
 TIMINGS = ("forward_ms", "backward_ms", "input_grad_ms", "weight_grad_ms", "optimizer_ms")
 HEADS = ("mean_cosine", "max_cosine")

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
+from gradsift import statistics
 from gradsift.errors import EmptyStoreError, StoreError, UnknownRunError
 from gradsift.records import (
     HEADS,
     MAGNITUDE_BINS,
-    STATISTICS,
     TIMINGS,
     Kernel,
     Metric,
@@ -139,7 +139,7 @@ def _read(connection: sa.Connection, info: RunInfo, known: RunData | None) -> Ru
 
     documents = {row.name: row.body for row in rows(schema.documents)}
     model = MODEL.validate_json(documents["model"])
-    series = {name: Series.empty(len(model.parameters)) for name in STATISTICS}
+    series = {one.name: Series.empty(len(model.parameters)) for one in statistics.stored()}
     series |= {name: Series.empty(len(model.modules)) for name in (*TIMINGS, *HEADS)}
     series["histogram"] = Series.empty(len(model.parameters) * MAGNITUDE_BINS)
     for name, chunks in itertools.groupby(rows(schema.series), lambda row: row.name):

@@ -92,7 +92,7 @@ def test_a_group_has_the_norm_of_its_members(cache):
 
 @pytest.mark.parametrize("by_phase", [True, False])
 def test_the_icicle_adds_up(cache, by_phase):
-    times = cache.view(4).module_times
+    times = cache.get(4).module_times
     [trace] = costs.icicle(times, "ResNet", by_phase=by_phase)["data"]
     whole = sum(t.forward + t.input_grad + t.weight_grad + t.optimizer for t in times.values())
     assert trace["values"][0] == pytest.approx(whole)
@@ -164,14 +164,14 @@ def test_a_value_that_is_logged_after_the_last_step_reaches_the_pages():
     with gradsift.profile(model, optimizer, steps=3) as run:
         zoo.train(case, model, optimizer, 2, run)
         zoo.train(case, model, optimizer, 1)
-        assert cache.view(1) is cache.view(1)
+        assert cache.get(1) is cache.get(1)
         run.log(loss=7.0)
     assert cache.read(1).metrics[-1] == (2, "loss", 7.0)
 
 
 def test_the_icicle_can_start_from_one_module(cache):
     [trace] = charts(cache, "/runs/4/timing?within=blocks.1&order=module")["icicle"]["data"]
-    inside = [t for name, t in cache.view(4).module_times.items() if name.startswith("blocks.1")]
+    inside = [t for name, t in cache.get(4).module_times.items() if name.startswith("blocks.1")]
     assert trace["values"][0] == pytest.approx(
         sum(t.forward + t.input_grad + t.weight_grad + t.optimizer for t in inside)
     )

@@ -1,4 +1,4 @@
-"""The pages. Each is a function of a canvas and the runs; `RUN_PAGES` lists those about one run."""
+"""The pages. Each is a function of a `PageBuilder` and runs. `RUN_PAGES` lists a run's tabs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gradsift.dashboard.pages import highway, layer, overview, policy, redundancy, timing
 from gradsift.dashboard.run_cache import CachedRun
-from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.records import RunKind
 
 
@@ -15,7 +15,7 @@ class Page(NamedTuple):
     """One of a run's tabs: its title, the function that draws it, and the runs that have it."""
 
     title: str
-    draw: Callable[[Canvas, CachedRun], list[Any]]
+    draw: Callable[[PageBuilder, CachedRun], list[Any]]
     kinds: tuple[RunKind, ...] = ("profile",)
     #: Whether `gradsift report --html` has it.
     offline: bool = False

@@ -14,7 +14,7 @@ from gradsift.advisor.cost.preview import skipped
 from gradsift.dashboard.figures import base, costs, lines, maps
 from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.ui import widgets
-from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.dashboard.ui.widgets import card, hint, shown
 from gradsift.errors import GradsiftError
 from gradsift.records import Mode, RunInfo
@@ -26,35 +26,35 @@ _NONE, _AUTO = "none", " "
 _NEAR = 3
 
 
-def draw(canvas: Canvas, cache: RunCache) -> list[Any]:
+def draw(builder: PageBuilder, cache: RunCache) -> list[Any]:
     stored = cache.runs()
     if len(stored) < 2:
-        canvas.live = True
+        builder.live = True
         how = (
             "Train once with a policy and once without, using gradsift.apply. Or call "
             "gradsift.trial, which trains all the runs that a comparison needs."
         )
         return [widgets.message("A comparison needs two runs", how)]
     for key in ("a", "b", "control"):
-        if canvas.query.get(key, _NONE) != _NONE or key in canvas.query.keys() - {"control"}:
-            canvas.query[key] = str(pick(stored, canvas.query[key], None, cache.db).id)
+        if builder.query.get(key, _NONE) != _NONE or key in builder.query.keys() - {"control"}:
+            builder.query[key] = str(pick(stored, builder.query[key], None, cache.db).id)
     choices = {str(info.id): widgets.run_name(info) for info in reversed(stored)}
-    defaults = _default_runs(cache, stored, canvas.query.get("b"))
-    a, pick_a = canvas.select("a", "Baseline", choices, defaults[0], 220)
-    b, pick_b = canvas.select("b", "Policy", choices, defaults[1], 220)
-    guessed = defaults[2] if "a" not in canvas.query else _NONE
-    control, pick_control = canvas.select(
+    defaults = _default_runs(cache, stored, builder.query.get("b"))
+    a, pick_a = builder.select("a", "Baseline", choices, defaults[0], 220)
+    b, pick_b = builder.select("b", "Policy", choices, defaults[1], 220)
+    guessed = defaults[2] if "a" not in builder.query else _NONE
+    control, pick_control = builder.select(
         "control",
         "Control (a shorter run)",
         {_NONE: "none, or its trial's"} | choices,
         guessed,
         220,
     )
-    canvas.pins |= {"a": a, "b": b, "control": control}
-    runs = [cache.view(run) for run in (a, b, control) if run != _NONE]
-    canvas.live = any(run.info.status == "running" for run in runs)
+    builder.added_query |= {"a": a, "b": b, "control": control}
+    runs = [cache.get(run) for run in (a, b, control) if run != _NONE]
+    builder.live = any(run.info.status == "running" for run in runs)
     shared = set.intersection(*({metric.name for metric in run.data.metrics} for run in runs))
-    metric, pick_metric = canvas.select(
+    metric, pick_metric = builder.select(
         "metric",
         "Quality metric",
         {_AUTO: "a loss"} | {name: name for name in sorted(shared)},
@@ -62,10 +62,10 @@ def draw(canvas: Canvas, cache: RunCache) -> list[Any]:
         150,
     )
     modes: dict[str, Mode | None] = {"less": None, "more": "max"}
-    better, pick_mode = canvas.select(
+    better, pick_mode = builder.select(
         "better", "Better is", {name: name for name in modes}, "less", 90
     )
-    target, pick_target = canvas.number(
+    target, pick_target = builder.number(
         "target", "Target", None, placeholder="automatic", hideControls=True
     )
     controls = widgets.row(pick_a, pick_b, pick_control, pick_metric, pick_mode, pick_target)
@@ -85,7 +85,7 @@ def draw(canvas: Canvas, cache: RunCache) -> list[Any]:
         return [
             *heading,
             widgets.message(
-                "These runs cannot be compared", canvas.text("why", html.P(str(error)))
+                "These runs cannot be compared", builder.text("why", html.P(str(error)))
             ),
         ]
     sides = {
@@ -96,11 +96,11 @@ def draw(canvas: Canvas, cache: RunCache) -> list[Any]:
     by_time, by_step = _metric_curves(cache, found, sides)
     return [
         *heading,
-        canvas.text("verdict", *_verdict(found, sides), kind="card answer"),
+        builder.text("verdict", *_verdict(found, sides), kind="card answer"),
         widgets.row(
             card(
                 "Against wall time",
-                canvas.chart("by-time", by_time),
+                builder.chart("by-time", by_time),
                 hint(
                     "Each point is a mean over 20 steps. A policy is worth using if it ends better "
                     "than the control, which is a run without a policy, shortened to take the same "
@@ -109,7 +109,7 @@ def draw(canvas: Canvas, cache: RunCache) -> list[Any]:
             ),
             card(
                 "Against steps",
-                canvas.chart("by-step", by_step),
+                builder.chart("by-step", by_step),
                 hint(
                     "The distance from the baseline is the quality that skipping cost. Faint lines "
                     "are the runs with other seeds."
@@ -117,7 +117,7 @@ def draw(canvas: Canvas, cache: RunCache) -> list[Any]:
             ),
             card(
                 "Time to the target",
-                canvas.chart("to-target", _to_target(found, sides)),
+                builder.chart("to-target", _to_target(found, sides)),
                 hint(
                     "This is when each run first reached the target. By default, the target is "
                     "the best value that all the runs reach."
@@ -125,14 +125,14 @@ def draw(canvas: Canvas, cache: RunCache) -> list[Any]:
             ),
             card(
                 "Predicted against measured saving",
-                canvas.chart("savings", _savings(found)),
+                builder.chart("savings", _savings(found)),
                 hint("The saving is given as a share of the baseline's time per step."),
             ),
             kind="halves",
         ),
         card(
             "What was really skipped",
-            canvas.chart("skip-map", maps.skip_map(skipped(runs[1].data), {})),
+            builder.chart("skip-map", maps.skip_map(skipped(runs[1].data), {})),
             hint("The run with the policy recorded this. Deeper blue means skipped more often."),
         ),
     ]

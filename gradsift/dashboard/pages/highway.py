@@ -11,7 +11,7 @@ from gradsift.advisor.recommendation.highway import MIN_COSINE, HighwayAdvice, a
 from gradsift.dashboard.figures import highway
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
-from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.dashboard.ui.widgets import card, hint, shown
 from gradsift.records import SCOPES, Probe
 
@@ -23,45 +23,45 @@ _INTRODUCTION = (
 )
 
 
-def draw(canvas: Canvas, run: CachedRun) -> list[Any]:
+def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
     data = run.data
     if not data.probes:
-        why = canvas.text("why", html.P(advise(data).sentence))
+        why = builder.text("why", html.P(advise(data).sentence))
         return [
             widgets.message(
                 "Highway-BP was not measured in this run", why, widgets.hint(_INTRODUCTION)
             )
         ]
-    wanted, cosine = canvas.number(
+    wanted, cosine = builder.number(
         "cosine", "Required cosine", MIN_COSINE, 120, min=0.5, max=1, step=0.005
     )
     wanted = wanted if 0 < wanted <= 1 else MIN_COSINE
     advice = advise(data, wanted)
     steps = {"latest": "the latest"} | {str(n): f"step {p.step}" for n, p in enumerate(data.probes)}
-    chosen, step = canvas.select("probe", "Measured at", steps, "latest", 120)
+    chosen, step = builder.select("probe", "Measured at", steps, "latest", 120)
     probe = data.probes[-1 if chosen == "latest" else int(chosen)]
     inner = "recurrent layers" if probe.along == "time" else "branches"
-    name, scopes = canvas.select(
+    name, scopes = builder.select(
         "scope", "Parameters", {"model": "all", "branches": inner}, "branches", 150
     )
     scope = SCOPES.index(name)
     gamma = advice.gamma if any(level.gamma == advice.gamma for level in probe.levels) else 0.0
     assert gamma is not None
-    links = {layer: canvas.links.layer(run.info.id, layer) for layer in probe.layers}
+    links = {layer: builder.links.layer(run.info.id, layer) for layer in probe.layers}
 
     def chart(title: str, key: str, figure: Any, reading: str) -> Any:
-        return card(title, canvas.chart(key, figure), hint(reading))
+        return card(title, builder.chart(key, figure), hint(reading))
 
     return [
         html.Section(
             [
-                canvas.text(
+                builder.text(
                     "advice",
                     *widgets.headline(advice.sentence.removeprefix("Highway-BP: ")),
                     kind="spaced",
                 ),
                 widgets.row(
-                    canvas.text("k", _tiles(advice)),
+                    builder.text("k", _tiles(advice)),
                     widgets.row(cosine, scopes, step),
                     kind="spread",
                 ),
@@ -92,7 +92,7 @@ def draw(canvas: Canvas, run: CachedRun) -> list[Any]:
                 "If the lines for later steps lie lower, the k that the model needs is growing. "
                 "Set min_cosine in the highway rule, so that it raises k during training.",
             ),
-            _speed(canvas, run, advice, probe),
+            _speed(builder, run, advice, probe),
             kind="halves",
         ),
         chart(
@@ -118,7 +118,7 @@ def _tiles(advice: HighwayAdvice) -> Any:
     )
 
 
-def _speed(canvas: Canvas, run: CachedRun, advice: HighwayAdvice, probe: Probe) -> Any:
+def _speed(builder: PageBuilder, run: CachedRun, advice: HighwayAdvice, probe: Probe) -> Any:
     speeds, ks = Speeds(run.data), sorted({level.k or 0 for level in probe.levels})
     if probe.along == "time" and speeds.layers:
         lines = {
@@ -143,4 +143,4 @@ def _speed(canvas: Canvas, run: CachedRun, advice: HighwayAdvice, probe: Probe) 
     figure = highway.speeds(
         lines, "k", f"speed on {run.info.device}" if probe.along == "time" else "speed"
     )
-    return card("Predicted speed", canvas.chart("speeds", figure), hint(reading))
+    return card("Predicted speed", builder.chart("speeds", figure), hint(reading))

@@ -10,11 +10,12 @@ from dash import html
 from gradsift import statistics
 from gradsift.advisor.analysis.kernels import latest_kernels
 from gradsift.advisor.cost.pricing import ANY_LENGTH
+from gradsift.advisor.findings import check_of
 from gradsift.dashboard.figures import base, lines, maps
 from gradsift.dashboard.pages.timing import KERNEL_COLUMNS, kernel_rows
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
-from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.dashboard.ui.widgets import card, hint, shown
 from gradsift.errors import UnknownRunError
 from gradsift.policy.names import nearest
@@ -27,36 +28,36 @@ _TIME = Labels(title="Own time", unit="ms")
 _HEADS = Labels(title="Similarity of heads", unit="cosine", span=(-1, 1))
 
 
-def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
-    model = view.data.model
+def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
+    model = run.data.model
     # The root module's name is empty, which a select would take for no choice.
-    asked = "" if canvas.query.get("name") == " " else canvas.query.get("name")
+    asked = "" if builder.query.get("name") == " " else builder.query.get("name")
     if asked is not None and asked not in model.modules:
         raise UnknownRunError(
-            f"Run {view.info.id} has no layer {asked!r}. "
+            f"Run {run.info.id} has no layer {asked!r}. "
             f"The nearest names are {nearest(asked, model.modules)}."
         )
-    times, layers = view.module_times, list(model.columns_by_layer())
+    times, layers = run.module_times, list(model.columns_by_layer())
     usual = max(layers, key=lambda one: times[one].backward if one in times else 0.0)
     choices = {one or " ": label(one) for one in (*layers, *([] if asked is None else [asked]))}
-    canvas.query["name"] = (usual if asked is None else asked) or " "
-    name, pick = canvas.select("name", "Layer", choices, usual or " ", 340)
-    canvas.pins["name"] = name
+    builder.query["name"] = (usual if asked is None else asked) or " "
+    name, pick = builder.select("name", "Layer", choices, usual or " ", 340)
+    builder.added_query["name"] = name
     name = "" if name == " " else name
     numbers = model.columns_by_layer().get(name, [])
     sizes = {number: model.parameters[number].size for number in numbers}
-    kernels = [kernel for kernel in latest_kernels(view.data) if kernel.layer == name]
+    kernels = [kernel for kernel in latest_kernels(run.data) if kernel.layer == name]
     return [
         html.Section(
             [
-                widgets.row(canvas.text("layer-facts", _facts(view, name)), pick, kind="spread"),
-                canvas.text("treatment", *_treatment(canvas, view, name), kind="spaced"),
+                widgets.row(builder.text("layer-facts", _facts(run, name)), pick, kind="spread"),
+                builder.text("treatment", *_treatment(builder, run, name), kind="spaced"),
             ],
             className="card answer",
         ),
         card(
             "Statistics over time",
-            canvas.chart("statistics", lines.panels(_panels(view, name, numbers), name)),
+            builder.chart("statistics", lines.panels(_panels(run, name, numbers), name)),
             hint(
                 "Each line is one of the layer's parameters. Dashed lines mark the usual "
                 "thresholds, and red bands mark NaN or infinite values. Zooming one chart zooms "
@@ -66,8 +67,8 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
         widgets.row(
             card(
                 "The gradient's distribution",
-                canvas.chart(
-                    "distribution", maps.distribution(view.data.series["histogram"], sizes)
+                builder.chart(
+                    "distribution", maps.distribution(run.data.series["histogram"], sizes)
                 ),
                 hint(
                     "Each column is a histogram of the magnitudes of the gradient's elements at "
@@ -76,7 +77,7 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
             ),
             card(
                 "Its backward kernels",
-                canvas.grid("kernels", KERNEL_COLUMNS, kernel_rows(canvas, view, kernels), 7),
+                builder.grid("kernels", KERNEL_COLUMNS, kernel_rows(builder, run, kernels), 7),
                 hint("These are from the latest step in which kernels were timed."),
             ),
             kind="halves",
@@ -84,9 +85,9 @@ def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
     ]
 
 
-def _facts(view: CachedRun, name: str) -> Any:
-    model, time = view.data.model, view.module_times.get(name)
-    summary = next((one for one in view.layers if one.layer == name), None)
+def _facts(run: CachedRun, name: str) -> Any:
+    model, time = run.data.model, run.module_times.get(name)
+    summary = next((one for one in run.layers if one.layer == name), None)
     return widgets.tiles(
         {
             "Type": model.type_of(name),
@@ -99,17 +100,17 @@ def _facts(view: CachedRun, name: str) -> Any:
     )
 
 
-def _treatment(canvas: Canvas, view: CachedRun, name: str) -> list[Any]:
+def _treatment(builder: PageBuilder, run: CachedRun, name: str) -> list[Any]:
     """What the recommended policy does to it, and the findings that name it."""
-    report, model = view.report, view.data.model
+    report, model = run.report, run.data.model
     own = set(model.columns_by_layer().get(name, ()))
     said = []
     for one in ResolvedPolicy(report.policy, model, ANY_LENGTH).rules if report.policy else ():
         if own & one.affected_parameters or name in one.targets.modules:
             rule = one.rule
             reason = rule.reason and f" About all of the rule's layers: {rule.reason}"
-            title = canvas.link(
-                f"Rule {one.number}, {rule.kind}", canvas.links.run(view.info.id, "policy")
+            title = builder.link(
+                f"Rule {one.number}, {rule.kind}", builder.links.run(run.info.id, "policy")
             )
             does = f": {rule.describe()}{_from(rule.after)}."
             said.append(html.P([html.B(title), does, html.Span(reason, className="soft")]))
@@ -122,7 +123,10 @@ def _treatment(canvas: Canvas, view: CachedRun, name: str) -> list[Any]:
         said.append(html.P([html.B("No recommended rule touches this layer. "), why]))
     return said + [
         html.P(
-            [widgets.badge(finding.kind, finding.severity), f" {finding.evidence} {finding.advice}"]
+            [
+                widgets.badge(check_of(finding).title, finding.severity),
+                f" {finding.evidence} {finding.advice}",
+            ]
         )
         for finding in report.findings
         if name in finding.layers
@@ -145,8 +149,8 @@ def _lines(series: Series, columns: dict[int, tuple[str, str]]) -> Iterator[line
             yield lines.Line(name, series.steps[rows], series.values[rows, column], colour)
 
 
-def _panels(view: CachedRun, name: str, numbers: list[int]) -> dict[Labels, list[lines.Line]]:
-    data, module = view.data, view.data.model.modules.index(name)
+def _panels(run: CachedRun, name: str, numbers: list[int]) -> dict[Labels, list[lines.Line]]:
+    data, module = run.data, run.data.model.modules.index(name)
     parameters = {
         number: (
             data.model.parameters[number].name.rpartition(".")[2],

@@ -12,42 +12,42 @@ from gradsift.advisor.findings import check_of
 from gradsift.dashboard.figures import base, costs, lines
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
-from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.dashboard.ui.widgets import card, hint, shown
 from gradsift.records import Finding, label
 
 _LAYERS_NAMED = 4
 
 
-def draw(canvas: Canvas, run: CachedRun) -> list[Any]:
+def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
     report = run.report
     times = card(
         "Where a step's time goes",
-        canvas.chart("step-parts", costs.step_parts(report.time)),
+        builder.chart("step-parts", costs.step_parts(report.time)),
         hint(
             "This is a typical step, without gradsift's own time. A policy saves time mainly in "
             "the backward pass."
         ),
     )
     content: list[Any] = [
-        canvas.text("verdict", *_verdict(canvas, report), kind="card answer"),
-        widgets.row(times, _loss_card(canvas, run), kind="halves"),
+        builder.text("verdict", *_verdict(builder, report), kind="card answer"),
+        widgets.row(times, _loss_card(builder, run), kind="halves"),
     ]
     if run.info.kind == "profile":
-        findings: list[Any] = [_finding(canvas, run, finding) for finding in report.findings]
+        findings: list[Any] = [_finding(builder, run, finding) for finding in report.findings]
         nothing = html.P("gradsift's checks found no problem in this run.", className="soft")
         content.insert(
-            1 if any(f.severity != "info" for f in report.findings) and not canvas.live else 2,
-            card("Findings", canvas.text("findings", *findings or [nothing])),
+            1 if any(f.severity != "info" for f in report.findings) and not builder.live else 2,
+            card("Findings", builder.text("findings", *findings or [nothing])),
         )
     notes = list(report.notes)
     if report.highway is not None and report.highway.along:
         notes.insert(0, report.highway.sentence)
-    about = canvas.text("about", html.P(_overhead(run)), widgets.bullets(notes), kind="spaced")
+    about = builder.text("about", html.P(_overhead(run)), widgets.bullets(notes), kind="spaced")
     return [*content, card("Overhead and notes", about)]
 
 
-def _verdict(canvas: Canvas, report: Report) -> list[Any]:
+def _verdict(builder: PageBuilder, report: Report) -> list[Any]:
     info, time, policy = report.run, report.time, report.policy
     predicted = policy.predicted.time_saved if policy and policy.predicted else None
     urgent = [finding for finding in report.findings if finding.severity != "info"]
@@ -63,12 +63,12 @@ def _verdict(canvas: Canvas, report: Report) -> list[Any]:
     }
     action = None
     if info.kind == "apply":
-        action = canvas.link(
-            "Compare with a baseline", canvas.links.to("compare", b=info.id), "button primary"
+        action = builder.link(
+            "Compare with a baseline", builder.links.to("compare", b=info.id), "button primary"
         )
     elif policy is not None and policy.rules:
-        action = canvas.link(
-            "Tune and download the policy", canvas.links.run(info.id, "policy"), "button primary"
+        action = builder.link(
+            "Tune and download the policy", builder.links.run(info.id, "policy"), "button primary"
         )
     return [
         *widgets.headline(report.verdict),
@@ -76,21 +76,21 @@ def _verdict(canvas: Canvas, report: Report) -> list[Any]:
     ]
 
 
-def _loss_card(canvas: Canvas, run: CachedRun) -> html.Section:
+def _loss_card(builder: PageBuilder, run: CachedRun) -> html.Section:
     logged: dict[str, list[tuple[int, float]]] = {}
     for metric in run.data.metrics:
         logged.setdefault(metric.name, []).append((metric.step, metric.value))
     figure, select = base.empty("Call run.log(loss=loss) in the loop to see the loss here."), None
     if logged:
         usual = max(logged, key=lambda name: ("loss" in name.lower(), len(logged[name])))
-        name, select = canvas.select("metric", "", {name: name for name in logged}, usual)
+        name, select = builder.select("metric", "", {name: name for name in logged}, usual)
         steps, values = map(np.array, zip(*sorted(logged[name]), strict=True))
         figure = lines.curves(
             [lines.Line(name, steps, values, base.BLUE)], "step", name, height=250
         )
     return card(
         "Loss",
-        canvas.chart("loss", figure),
+        builder.chart("loss", figure),
         hint(
             "These are the values that the loop logged. A long run shows the highest and lowest of "
             "each stretch of steps. Red bands mark NaN or infinite values."
@@ -99,11 +99,11 @@ def _loss_card(canvas: Canvas, run: CachedRun) -> html.Section:
     )
 
 
-def _finding(canvas: Canvas, run: CachedRun, finding: Finding) -> html.Div:
-    run_id, links = run.info.id, canvas.links
+def _finding(builder: PageBuilder, run: CachedRun, finding: Finding) -> html.Div:
+    run_id, links = run.info.id, builder.links
     where: list[Any] = []
     for layer in finding.layers[:_LAYERS_NAMED]:
-        where += [", " if where else ": ", canvas.link(label(layer), links.layer(run_id, layer))]
+        where += [", " if where else ": ", builder.link(label(layer), links.layer(run_id, layer))]
     if (more := len(finding.layers) - _LAYERS_NAMED) > 0:
         where.append(f" and {more} more")
     saving = (
@@ -123,7 +123,7 @@ def _finding(canvas: Canvas, run: CachedRun, finding: Finding) -> html.Div:
     parts = [
         widgets.badge(finding.severity),
         html.Div(text),
-        canvas.link("Evidence", evidence, "button"),
+        builder.link("Evidence", evidence, "button"),
     ]
     return widgets.row(*parts, kind="finding")
 

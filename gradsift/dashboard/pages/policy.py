@@ -15,7 +15,7 @@ from gradsift.advisor.recommendation.candidates import GoalName
 from gradsift.dashboard.figures import base, maps
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
-from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.dashboard.ui.policy_editor import PolicyEditor
 from gradsift.dashboard.ui.widgets import card, hint
 from gradsift.errors import PolicyError
@@ -27,60 +27,62 @@ _USAGE = """with gradsift.apply(model, optimizer, "policy.yaml", total_steps={})
     ...  # the same training loop"""
 
 
-def draw(canvas: Canvas, view: CachedRun) -> list[Any]:
-    if view.info.kind == "apply":
-        return _applied(canvas, view)
+def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
+    if run.info.kind == "apply":
+        return _applied(builder, run)
     goals = typing.get_args(GoalName)
-    goal: GoalName = next((one for one in goals if one == canvas.query.get("goal")), "balanced")
-    start = _unpinned(canvas.query.get("from")) or view.recommended(goal)
+    goal: GoalName = next((one for one in goals if one == builder.query.get("goal")), "balanced")
+    start = _unpinned(builder.query.get("from")) or run.recommended(goal)
     if start is None:
-        return [widgets.message("No policy yet", canvas.text("why", html.P(view.report.verdict)))]
-    if canvas.live:  # Or the controls would move under the user's hands as the profile grows.
-        canvas.pins["from"] = _pinned(start)
-    total, length = canvas.number(
+        return [widgets.message("No policy yet", builder.text("why", html.P(run.report.verdict)))]
+    if builder.live:  # Or the controls would move under the user's hands as the profile grows.
+        builder.added_query["from"] = _pinned(start)
+    total, length = builder.number(
         "steps", "Steps in the run", ANY_LENGTH, 150, min=1, step=1000, allowDecimal=False
     )
     total = int(min(max(total, 1), MAX_STEPS))
-    editor = PolicyEditor(canvas, start, view.report, view.data.model)
+    editor = PolicyEditor(builder, start, run.report, run.data.model)
     policy, found, warnings = None, None, editor.held
     try:
         policy = from_data(editor.data, "This")
-        found = preview(policy, view.data, total)
+        found = preview(policy, run.data, total)
         policy, warnings = _finished(policy, start, found), [*warnings, *found.warnings]
     except PolicyError as error:
         policy, warnings = None, [str(error).replace("\n  - ", " ")]
 
     links = {
-        name: canvas.links.layer(view.info.id, name)
+        name: builder.links.layer(run.info.id, name)
         for name in (found.skips.layers if found else ())
     }
     figure = (
         maps.skip_map(found.skips, links) if found else base.empty("Fix the policy to see this.")
     )
     results = widgets.row(
-        canvas.text("outcome", *_outcome(policy, start, found, warnings), kind="card answer"),
+        builder.text("outcome", *_outcome(policy, start, found, warnings), kind="card answer"),
         card(
             "What is skipped when",
-            canvas.chart("skip-map", figure),
+            builder.chart("skip-map", figure),
             hint("Deeper blue is more often. A residual branch is shown by its last layer."),
         ),
-        _file(canvas, policy, total),
+        _file(builder, policy, total),
         kind="stack",
     )
-    if canvas.offline:
+    if builder.offline:
         return [results]
     steps = None if total == ANY_LENGTH else total
     choices = [
         html.A(
             one,
-            href=canvas.links.run(view.info.id, "policy", goal=one, steps=steps),
+            href=builder.links.run(run.info.id, "policy", goal=one, steps=steps),
             className="pill",
             **{"aria-current": str(one == goal).lower()},  # type: ignore[arg-type]
         )
         for one in goals
     ]
     again = (
-        "the profile as it is now" if "from" in canvas.query | canvas.pins else "its recommendation"
+        "the profile as it is now"
+        if "from" in builder.query | builder.added_query
+        else "its recommendation"
     )
     controls = widgets.row(
         card(
@@ -124,7 +126,7 @@ def _outcome(
     return [*widgets.headline(text), widgets.bullets(warnings, "warnings")]
 
 
-def _file(canvas: Canvas, policy: Policy | None, total: int | None) -> html.Section:
+def _file(builder: PageBuilder, policy: Policy | None, total: int | None) -> html.Section:
     download = html.Button(
         "Download policy.yaml",
         className="button primary",
@@ -132,15 +134,15 @@ def _file(canvas: Canvas, policy: Policy | None, total: int | None) -> html.Sect
     )
     return card(
         "The file",
-        canvas.text("yaml", policy and widgets.code(to_text(policy))),
+        builder.text("yaml", policy and widgets.code(to_text(policy))),
         html.H3("To apply it"),
-        canvas.text("usage", widgets.code(_USAGE.format(total or "N"))),
-        controls=[] if canvas.offline else [download],
+        builder.text("usage", widgets.code(_USAGE.format(total or "N"))),
+        controls=[] if builder.offline else [download],
     )
 
 
-def _applied(canvas: Canvas, view: CachedRun) -> list[Any]:
-    report = view.report
+def _applied(builder: PageBuilder, run: CachedRun) -> list[Any]:
+    report = run.report
     if report.policy is None:
         return [widgets.message("No rules", report.verdict)]
     held = [
@@ -151,11 +153,11 @@ def _applied(canvas: Canvas, view: CachedRun) -> list[Any]:
         widgets.row(
             card(
                 "What was skipped when",
-                canvas.chart("skip-map", maps.skip_map(skipped(view.data), {})),
-                canvas.text("held", widgets.bullets(held)),
+                builder.chart("skip-map", maps.skip_map(skipped(run.data), {})),
+                builder.text("held", widgets.bullets(held)),
                 hint("As the run recorded it. Deeper blue is more often."),
             ),
-            _file(canvas, report.policy, view.info.planned_steps),
+            _file(builder, report.policy, run.info.planned_steps),
             kind="halves",
         )
     ]

@@ -13,7 +13,7 @@ from gradsift.advisor.analysis.layers import by_layer, medians, representative_s
 from gradsift.dashboard.figures import costs, maps
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
-from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.dashboard.ui.widgets import card, column, hint
 from gradsift.records import HEADS, label
 
@@ -29,14 +29,14 @@ _COLUMNS = [
 ]
 
 
-def draw(canvas: Canvas, run: CachedRun) -> list[Any]:
+def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
     data, run_id = run.data, run.info.id
     titles = {statistic.name: statistic.labels.title for statistic in statistics.STATISTICS}
-    name, pick = canvas.select("statistic", "Statistic", titles, "grad_norm", 190)
-    grouping, group = canvas.select(
+    name, pick = builder.select("statistic", "Statistic", titles, "grad_norm", 190)
+    grouping, group = builder.select(
         "group", "Group by", {key: key for key in GROUPINGS}, "layer", 110
     )
-    wanted, search = canvas.search("filter", "Filter by name", "attn")
+    wanted, search = builder.search("filter", "Filter by name", "attn")
     columns = data.model.columns_by_layer()
     matching = [layer for layer in columns if wanted.strip().casefold() in label(layer).casefold()]
     members = groups(data.model, matching, grouping)
@@ -44,9 +44,9 @@ def draw(canvas: Canvas, run: CachedRun) -> list[Any]:
         data, name, [[n for one in layers for n in columns[one]] for layers in members.values()]
     )
     links = {
-        title: canvas.links.layer(run_id, layers[0])
+        title: builder.links.layer(run_id, layers[0])
         if len(layers) == 1
-        else canvas.links.run(run_id, "redundancy", statistic=name, filter=f"{title}.")
+        else builder.links.run(run_id, "redundancy", statistic=name, filter=f"{title}.")
         for title, layers in members.items()
         if len(layers) == 1 or grouping == "block"
     }
@@ -57,12 +57,12 @@ def draw(canvas: Canvas, run: CachedRun) -> list[Any]:
             f" The bars show how often a layer is {threshold}, which counts as {threshold.meaning}."
         )
     heat = maps.statistic_map(series, list(members), labels, links, f"{name} {grouping} {wanted}")
-    table = canvas.links.to("api", "runs", run_id, "tables", "gradients.csv")
+    table = builder.links.to("api", "runs", run_id, "tables", "gradients.csv")
     return [
         card(
             "Layers in execution order, by step",
-            widgets.row(canvas.chart("heat-map", heat), kind="hatched"),
-            canvas.text(
+            widgets.row(builder.chart("heat-map", heat), kind="hatched"),
+            builder.text(
                 "heat-hint",
                 hint(
                     f"{reading} A cell that covers several steps or layers shows the most "
@@ -73,25 +73,25 @@ def draw(canvas: Canvas, run: CachedRun) -> list[Any]:
             controls=[pick, group, search],
         ),
         widgets.row(
-            _contributions(canvas, run, members, links),
-            _heads(canvas, run, wanted),
+            _contributions(builder, run, members, links),
+            _heads(builder, run, wanted),
             kind="wide-first",
         ),
         card(
             "Layers",
-            canvas.grid("layers", _COLUMNS, _rows(canvas, run, set(matching))),
+            builder.grid("layers", _COLUMNS, _rows(builder, run, set(matching))),
             hint(
                 "These are typical values from the later half of the profile. Redundancy is 0% if "
                 "a layer's share of the loss decrease is at least its share of backward time. It "
                 "rises to 100% if the layer does not lower the loss at all."
             ),
-            controls=[canvas.link("Every step as CSV", table, "button", download="")],
+            controls=[builder.link("Every step as CSV", table, "button", download="")],
         ),
     ]
 
 
 def _contributions(
-    canvas: Canvas, run: CachedRun, members: Mapping[str, list[str]], links: Mapping[str, str]
+    builder: PageBuilder, run: CachedRun, members: Mapping[str, list[str]], links: Mapping[str, str]
 ) -> Any:
     known = {one.layer: one for one in run.layers if one.backward_ms and one.progress is not None}
     total = sum(one.backward_ms or 0.0 for one in run.layers)
@@ -106,7 +106,7 @@ def _contributions(
     ]
     named: list[Any] = []
     for one in costs.poor_contributors(points)[:3]:
-        name = canvas.link(label(one.name), links[one.name]) if one.name in links else one.name
+        name = builder.link(label(one.name), links[one.name]) if one.name in links else one.name
         named += [", " if named else " The largest shortfalls are in ", name]
     reading = (
         "A layer below the dashed line has a smaller share of the loss decrease than of the "
@@ -114,12 +114,12 @@ def _contributions(
     )
     return card(
         "Backward time against loss decrease",
-        canvas.chart("contributions", costs.contributions(points, links)),
-        canvas.text("contributions-hint", html.P([reading, *named]), kind="hint"),
+        builder.chart("contributions", costs.contributions(points, links)),
+        builder.text("contributions-hint", html.P([reading, *named]), kind="hint"),
     )
 
 
-def _heads(canvas: Canvas, run: CachedRun, wanted: str) -> Any:
+def _heads(builder: PageBuilder, run: CachedRun, wanted: str) -> Any:
     data = run.data
     if not data.series[HEADS[0]].measured.any():
         return None
@@ -132,10 +132,10 @@ def _heads(canvas: Canvas, run: CachedRun, wanted: str) -> Any:
         for module, mean, most in zip(data.model.modules, means, largest, strict=True)
         if mean is not None and most is not None and wanted.strip().casefold() in module.casefold()
     }
-    links = {module: canvas.links.layer(run.info.id, module) for module in similarity}
+    links = {module: builder.links.layer(run.info.id, module) for module in similarity}
     return card(
         "Attention heads",
-        canvas.chart("heads", costs.heads(similarity, links)),
+        builder.chart("heads", costs.heads(similarity, links)),
         hint(
             "Heads whose gradients point the same way (a cosine near 1) are learning much the same "
             "thing, so fewer heads may be enough."
@@ -143,13 +143,13 @@ def _heads(canvas: Canvas, run: CachedRun, wanted: str) -> Any:
     )
 
 
-def _rows(canvas: Canvas, run: CachedRun, layers: set[str]) -> list[dict[str, Any]]:
+def _rows(builder: PageBuilder, run: CachedRun, layers: set[str]) -> list[dict[str, Any]]:
     fields = [one["field"] for one in _COLUMNS[1:]]
     return [
         {
             "key": f"/{one.layer}",
             "layer": label(one.layer),
-            "href": canvas.links.layer(run.info.id, one.layer),
+            "href": builder.links.layer(run.info.id, one.layer),
         }
         | {field: _rounded(getattr(one, field)) for field in fields}
         for one in run.layers

@@ -9,7 +9,7 @@ from dash import html
 
 from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.ui import widgets
-from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.dashboard.ui.widgets import column
 
 # A verdict means reading a whole run. Those that do not fit in this time follow with the next poll.
@@ -31,8 +31,8 @@ _COLUMNS = [
 ]
 
 
-def first_run(canvas: Canvas, cache: RunCache) -> list[Any]:
-    canvas.live = True
+def first_run(builder: PageBuilder, cache: RunCache) -> list[Any]:
+    builder.live = True
     return [
         widgets.message(
             "No runs yet",
@@ -45,13 +45,13 @@ def first_run(canvas: Canvas, cache: RunCache) -> list[Any]:
     ]
 
 
-def draw(canvas: Canvas, cache: RunCache) -> list[Any]:
-    canvas.live = True  # A new run may start at any time.
-    wanted, search = canvas.search("search", "Search", "name, model, status, verdict")
+def draw(builder: PageBuilder, cache: RunCache) -> list[Any]:
+    builder.live = True  # A new run may start at any time.
+    wanted, search = builder.search("search", "Search", "name, model, status, verdict")
     rows, deadline = [], time.monotonic() + _VERDICT_BUDGET_S
     for info in reversed(cache.runs()):
         verdict, is_current = cache.cached_verdict(info)
-        if not is_current and canvas.again and time.monotonic() < deadline:
+        if not is_current and builder.is_refresh and time.monotonic() < deadline:
             verdict = cache.compute_verdict(info)
         row = {
             name: getattr(info, name)
@@ -61,20 +61,20 @@ def draw(canvas: Canvas, cache: RunCache) -> list[Any]:
         text = " ".join(map(str, row.values())).casefold()
         if all(word in text for word in wanted.casefold().split()):
             rows.append(
-                row | {"key": str(info.id), "steps": info.steps, "href": canvas.links.run(info.id)}
+                row | {"key": str(info.id), "steps": info.steps, "href": builder.links.run(info.id)}
             )
-        canvas.hurried |= verdict is None
+        builder.refresh_soon |= verdict is None
     compare = html.A(
         "Compare the selected runs",
         className="button primary",
-        **{"data-compare": canvas.links.to("compare"), "aria-disabled": "true"},  # type: ignore[arg-type]
+        **{"data-compare": builder.links.to("compare"), "aria-disabled": "true"},  # type: ignore[arg-type]
     )
     selection = {"mode": "multiRow", "headerCheckbox": False}
     return [
         html.H1("Runs"),
         widgets.card(
             "Newest first",
-            canvas.grid("runs", _COLUMNS, rows, 11, rowHeight=52, rowSelection=selection),
+            builder.grid("runs", _COLUMNS, rows, 11, rowHeight=52, rowSelection=selection),
             widgets.hint(
                 "Click a heading to sort. Select two runs to compare them. A third is used as the "
                 "control, which is a shorter run without a policy. On the keyboard, the arrows "

@@ -14,7 +14,7 @@ from gradsift.advisor.analysis.kernels import Bound, bound_of, latest_kernels
 from gradsift.dashboard.figures import base, costs, lines
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
-from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.dashboard.ui.widgets import card, column, hint
 from gradsift.records import Kernel, ancestors, label
 
@@ -34,14 +34,16 @@ KERNEL_COLUMNS = [
 ]
 
 
-def kernel_rows(canvas: Canvas, run: CachedRun, kernels: Sequence[Kernel]) -> list[dict[str, Any]]:
+def kernel_rows(
+    builder: PageBuilder, run: CachedRun, kernels: Sequence[Kernel]
+) -> list[dict[str, Any]]:
     """The costliest first."""
     step_ms = run.time.step_ms if run.time else 0.0
     return [
         {
             "key": str(place),
             "layer": label(one.layer),
-            "href": None if one.layer is None else canvas.links.layer(run.info.id, one.layer),
+            "href": None if one.layer is None else builder.links.layer(run.info.id, one.layer),
             "kernel": one.kernel,
             "calls": one.calls,
             "ms": round(one.total_ms, 4),
@@ -55,12 +57,12 @@ def kernel_rows(canvas: Canvas, run: CachedRun, kernels: Sequence[Kernel]) -> li
     ]
 
 
-def draw(canvas: Canvas, run: CachedRun) -> list[Any]:
+def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
     orders = {"phase": "phase, then module", "module": "module, then phase"}
-    order, pick = canvas.select("order", "Split by", orders, "phase")
+    order, pick = builder.select("order", "Split by", orders, "phase")
     times = run.module_times
     holders = {above: above for name in times for above in list(ancestors(name))[-2:0:-1]}
-    top, within = canvas.select("within", "Within", {" ": "the whole model"} | holders, " ", 220)
+    top, within = builder.select("within", "Within", {" ": "the whole model"} | holders, " ", 220)
     if top in holders:
         inside = ((name, time) for name, time in times.items() if top in ancestors(name))
         times = {name[len(top) + 1 :]: time for name, time in inside}
@@ -68,7 +70,7 @@ def draw(canvas: Canvas, run: CachedRun) -> list[Any]:
     kernels = latest_kernels(run.data)
     step_ms = run.time.step_ms if run.time and run.time.step_ms > 0 else 1.0
     totals = _by_name(run, kernels)
-    wanted, search = canvas.search("filter", "Filter by layer or kernel", "mm")
+    wanted, search = builder.search("filter", "Filter by layer or kernel", "mm")
     matching = [
         k for k in kernels if wanted.strip().casefold() in f"{label(k.layer)} {k.kernel}".casefold()
     ]
@@ -83,24 +85,24 @@ def draw(canvas: Canvas, run: CachedRun) -> list[Any]:
         "input gradient is saved only if every layer before it is frozen too."
     )
     return [
-        *_ranks(canvas, run),
+        *_ranks(builder, run),
         card(
             "Time over the module tree",
-            canvas.chart("icicle", tree),
+            builder.chart("icicle", tree),
             hint(reading, {phase: title for phase, (title, _) in costs.PHASES.items()}),
             controls=[within, pick],
         ),
         widgets.row(
             card(
                 "The slowest backward kernels",
-                canvas.chart("kernel-bars", costs.kernel_bars(totals[:_MOST_BARS], step_ms)),
+                builder.chart("kernel-bars", costs.kernel_bars(totals[:_MOST_BARS], step_ms)),
                 hint(
                     "Times are summed over all layers. The dashed line is 10% of a step.", _BOUNDS
                 ),
             ),
             card(
                 "Above 10% of the step",
-                canvas.text("costly", *_costly(canvas, run, totals, step_ms), kind="spaced"),
+                builder.text("costly", *_costly(builder, run, totals, step_ms), kind="spaced"),
                 hint(
                     "A bandwidth-bound kernel mostly waits for memory, so fusing or skipping it "
                     "helps most. A compute-bound kernel needs fewer FLOPs or lower precision."
@@ -110,7 +112,7 @@ def draw(canvas: Canvas, run: CachedRun) -> list[Any]:
         ),
         card(
             "Backward kernels by layer",
-            canvas.grid("kernels", columns, kernel_rows(canvas, run, matching)),
+            builder.grid("kernels", columns, kernel_rows(builder, run, matching)),
             hint(
                 "These are from the latest step in which kernels were timed. The table shows at "
                 f"most the {_MOST_ROWS:,} slowest."
@@ -120,7 +122,7 @@ def draw(canvas: Canvas, run: CachedRun) -> list[Any]:
     ]
 
 
-def _ranks(canvas: Canvas, run: CachedRun) -> list[Any]:
+def _ranks(builder: PageBuilder, run: CachedRun) -> list[Any]:
     if (said := ranks.describe(run.data)) is None:
         return []
     steps = ranks.untraced_steps(run.data)
@@ -137,8 +139,8 @@ def _ranks(canvas: Canvas, run: CachedRun) -> list[Any]:
     return [
         card(
             "Waiting for other ranks",
-            canvas.text("ranks", html.P(said), kind="spaced"),
-            canvas.chart("waits", figure),
+            builder.text("ranks", html.P(said), kind="spaced"),
+            builder.chart("waits", figure),
             hint(
                 "Communication is the time that every rank waits for collective operations. The "
                 "faster ranks also wait for the slowest one to arrive."
@@ -157,7 +159,7 @@ def _by_name(run: CachedRun, kernels: Sequence[Kernel]) -> list[tuple[str, float
 
 
 def _costly(
-    canvas: Canvas,
+    builder: PageBuilder,
     run: CachedRun,
     totals: Sequence[tuple[str, float, Bound | None]],
     step_ms: float,
@@ -171,7 +173,7 @@ def _costly(
         [
             "The backward pass of ",
             *line(
-                canvas.link(label(one.layer), canvas.links.layer(run.info.id, one.layer)),
+                builder.link(label(one.layer), builder.links.layer(run.info.id, one.layer)),
                 one.total_ms,
                 one.bound,
             ),

@@ -27,13 +27,13 @@ from gradsift.store import Database
 def create_app(
     db: Database, *, local_only: bool = True, token: str | None = None, root: str = ""
 ) -> FastAPI:
-    library, links = RunCache(db), Links(root)
+    cache, links = RunCache(db), Links(root)
     app = FastAPI(openapi_url=None)
     # An app of its own, or an unknown /api path would fall through to Dash and answer 200.
-    app.mount("/api", create_api(library, links))
+    app.mount("/api", create_api(cache, links))
     # On the main thread, making a Dash app replaces the process's SIGINT and SIGTERM handlers.
     with ThreadPoolExecutor(1) as other_thread:
-        dash_app = other_thread.submit(create_dash, library, links).result()
+        dash_app = other_thread.submit(create_dash, cache, links).result()
     # Under a2wsgi callbacks run in threads, so a slow one does not block the API.
     app.mount("/", WSGIMiddleware(dash_app.server))  # type: ignore[arg-type]
     # For tunnels. The lightest level, as most readers are on this machine.

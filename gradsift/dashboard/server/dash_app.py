@@ -26,8 +26,8 @@ from dash.exceptions import PreventUpdate
 
 from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.server import patches, router
-from gradsift.dashboard.ui.canvas import PARTS
 from gradsift.dashboard.ui.links import Links
+from gradsift.dashboard.ui.page_builder import PARTS
 from gradsift.policy.file.limits import MAX_SIZE
 
 ASSETS = Path(__file__).parents[1] / "assets"
@@ -62,7 +62,7 @@ def _shell(links: Links) -> dmc.MantineProvider:
     )
 
 
-def create_dash(library: RunCache, links: Links) -> Dash:
+def create_dash(cache: RunCache, links: Links) -> Dash:
     # Mantine needs React 19. Dash ships it, but serves 18 unless told.
     _dash_renderer._set_react_version(max(_dash_renderer._available_react_versions))
     app = Dash(
@@ -99,7 +99,7 @@ def create_dash(library: RunCache, links: Links) -> Dash:
         shown = shown or {}
         same_visit = shown.get("address", {}).get("visit") == address["visit"]
         href = shown["href"] if shown.get("address") == address else address["href"]
-        drawn = router.draw(library, links, href, again=same_visit)
+        drawn = router.draw(cache, links, href, again=same_visit)
         parts, key = drawn.canvas.parts, secrets.token_hex(8)
         with lock:
             old = sent.pop(shown.get("key", ""), {})
@@ -124,7 +124,7 @@ def create_dash(library: RunCache, links: Links) -> Dash:
         }
         # A key of its own, or React would keep the last page's controls with their values.
         content = no_update if stays else html.Div(drawn.content, key=key, className="sheet")
-        wait = _SOON_MS if drawn.canvas.hurried else _POLL_MS
+        wait = _SOON_MS if drawn.canvas.refresh_soon else _POLL_MS
         return content, now, -1 if drawn.canvas.live else 0, wait, *updates
 
     def in_browser(name: str, *wiring: Any) -> None:

@@ -12,8 +12,8 @@ from dash import html
 from gradsift.dashboard.pages import RUN_PAGES, compare, runs
 from gradsift.dashboard.run_cache import CachedRun, RunCache
 from gradsift.dashboard.ui import widgets
-from gradsift.dashboard.ui.canvas import Canvas
 from gradsift.dashboard.ui.links import Links
+from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.errors import GradsiftError, UnknownRunError, say
 
 
@@ -23,7 +23,7 @@ class Drawn:
     #: The address to show for it.
     href: str
     content: list[Any]
-    canvas: Canvas
+    canvas: PageBuilder
 
     @property
     def outline(self) -> list[Any]:
@@ -31,16 +31,16 @@ class Drawn:
         return [self.title, *map(list, self.canvas.parts), *self.canvas.controls]
 
 
-def draw(library: RunCache, links: Links, href: str, *, again: bool = False) -> Drawn:
+def draw(cache: RunCache, links: Links, href: str, *, again: bool = False) -> Drawn:
     address = urlsplit(href)
     path = [unquote(part) for part in address.path.removeprefix(links.root).split("/") if part]
     query = dict(parse_qsl(address.query, keep_blank_values=True))
     query.pop("token", None)
-    canvas = Canvas(query, links)
-    canvas.again = again
+    builder = PageBuilder(query, links)
+    builder.is_refresh = again
     try:
-        title, where, content = _page(library, canvas, path)
-        return Drawn(title, _with_query(where, query | canvas.pins), content, canvas)
+        title, where, content = _page(cache, builder, path)
+        return Drawn(title, _with_query(where, query | builder.added_query), content, builder)
     except GradsiftError as error:
         problem = error
     except Exception as error:
@@ -50,23 +50,23 @@ def draw(library: RunCache, links: Links, href: str, *, again: bool = False) -> 
             "damaged. The terminal that serves the dashboard has the details."
         )
     title = "Not found" if isinstance(problem, UnknownRunError) else "Nothing to show"
-    canvas = Canvas(query, links)
-    back = canvas.link("See all runs", links.to("runs"), "button")
+    builder = PageBuilder(query, links)
+    back = builder.link("See all runs", links.to("runs"), "button")
     content = [widgets.message(title, str(problem), back, kind="problem")]
-    return Drawn(title, _with_query(address.path, query), content, canvas)
+    return Drawn(title, _with_query(address.path, query), content, builder)
 
 
 def _with_query(path: str, query: dict[str, str]) -> str:
     return f"{path}?{urlencode(query)}" if query else path
 
 
-def _page(library: RunCache, canvas: Canvas, path: list[str]) -> tuple[str, str, list[Any]]:
-    links, stored = canvas.links, library.runs()
+def _page(cache: RunCache, builder: PageBuilder, path: list[str]) -> tuple[str, str, list[Any]]:
+    links, stored = builder.links, cache.runs()
     if not stored and path in ([], ["runs"], ["compare"]):
         return (
             "No runs yet",
             links.to(*path) if path else f"{links.root}/",
-            runs.first_run(canvas, library),
+            runs.first_run(builder, cache),
         )
     if not path:  # The answer first: a live run, or else the latest profile.
         best = max(
@@ -75,15 +75,15 @@ def _page(library: RunCache, canvas: Canvas, path: list[str]) -> tuple[str, str,
         path = ["runs", str(best.id)]
     match path:
         case ["runs"]:
-            return "Runs", links.to("runs"), runs.draw(canvas, library)
+            return "Runs", links.to("runs"), runs.draw(builder, cache)
         case ["compare"]:
-            return "Compare", links.to("compare"), compare.draw(canvas, library)
+            return "Compare", links.to("compare"), compare.draw(builder, cache)
         case ["runs", run, *rest] if (slug := "/".join(rest)) in RUN_PAGES:
-            view, page = library.view(run), RUN_PAGES[slug]
-            canvas.live = view.info.status == "running"
-            heading = _heading(canvas, view, slug)
+            view, page = cache.get(run), RUN_PAGES[slug]
+            builder.live = view.info.status == "running"
+            heading = _heading(builder, view, slug)
             if view.info.kind in page.kinds:
-                content = page.draw(canvas, view)
+                content = page.draw(builder, view)
             else:
                 why = "This run applied a policy. Only a profile measures what this page shows."
                 content = [widgets.message(f"No {page.title} page for this run", why)]
@@ -92,12 +92,12 @@ def _page(library: RunCache, canvas: Canvas, path: list[str]) -> tuple[str, str,
     raise UnknownRunError(f"There is no page /{'/'.join(path)}.")
 
 
-def _heading(canvas: Canvas, view: CachedRun, current: str) -> html.Div:
+def _heading(builder: PageBuilder, view: CachedRun, current: str) -> html.Div:
     info = view.info
     tabs = [
         html.A(
             page.title,
-            href=canvas.links.run(info.id, slug),
+            href=builder.links.run(info.id, slug),
             **{"aria-current": "page" if slug == current else "false"},  # type: ignore[arg-type]
         )
         for slug, page in RUN_PAGES.items()
@@ -105,7 +105,7 @@ def _heading(canvas: Canvas, view: CachedRun, current: str) -> html.Div:
     ]
     return html.Div(
         [
-            canvas.text("run-title", *widgets.run_title(info)),
+            builder.text("run-title", *widgets.run_title(info)),
             html.Nav(tabs, className="tabs", **{"aria-label": "Pages of this run"}),  # type: ignore[arg-type]
         ],
         className="run-heading",

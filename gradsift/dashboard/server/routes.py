@@ -38,7 +38,7 @@ class Rows(BaseModel):
     rows: list[dict[str, Any]]
 
 
-def create_api(library: RunCache, links: Links) -> FastAPI:
+def create_api(cache: RunCache, links: Links) -> FastAPI:
     app = FastAPI(
         title="gradsift",
         description='Null is not measured. NaN and infinities are the texts "NaN" and "Infinity".',
@@ -69,14 +69,14 @@ def create_api(library: RunCache, links: Links) -> FastAPI:
     @app.get("/runs")
     def runs(limit: _Limit = 1000, offset: _Offset = 0) -> Response:
         """The runs, oldest first. The header X-Total-Count has their number."""
-        found = library.runs()
+        found = cache.runs()
         headers = {"X-Total-Count": str(len(found))}
         return JSONResponse(jsonable(found[offset : offset + limit]), headers=headers)
 
     @app.get("/runs/{run_id}")
     def report(run_id: int) -> Response:
         """What `gradsift report --json` prints."""
-        return JSONResponse(jsonable(library.view(run_id).report))
+        return JSONResponse(jsonable(cache.get(run_id).report))
 
     @app.get("/runs/{run_id}/policy")
     def policy(
@@ -87,13 +87,13 @@ def create_api(library: RunCache, links: Links) -> FastAPI:
         format: Literal["json", "yaml"] = "json",
     ) -> Response:
         """The recommended policy, as a policy file."""
-        found, _ = api.advise(library.view(run_id).data, total_steps, goal, min_cosine)
+        found, _ = api.advise(cache.get(run_id).data, total_steps, goal, min_cosine)
         return Response(to_text(found, format), media_type=f"application/{format}")
 
     @app.get("/runs/{run_id}/tables/{table}.csv")
     def whole_table(run_id: int, table: str) -> Response:
         """A whole table, as `gradsift export` writes it."""
-        text = tables.as_csv(library.view(run_id).data, _known(table))
+        text = tables.as_csv(cache.get(run_id).data, _known(table))
         disposition = {"Content-Disposition": f'attachment; filename="run-{run_id}-{table}.csv"'}
         return Response(text, media_type="text/csv", headers=disposition)
 
@@ -107,7 +107,7 @@ def create_api(library: RunCache, links: Links) -> FastAPI:
         from_step: Annotated[int, Query(ge=0, le=MAX_STEPS, description="None before it.")] = 0,
     ) -> Response:
         """A page of one of the tables that `gradsift export` writes."""
-        data, window = library.view(run_id).data, slice(offset, offset + limit)
+        data, window = cache.get(run_id).data, slice(offset, offset + limit)
         total, found = tables.page(data, _known(table), window, layer, from_step)
         return JSONResponse({"total": total, "offset": offset, "limit": limit, "rows": found})
 
@@ -121,7 +121,7 @@ def create_api(library: RunCache, links: Links) -> FastAPI:
         target: float | None = None,
     ) -> Response:
         """What `gradsift compare A B --json` prints."""
-        found = api.compare(library.db, a, b, control, metric, mode, target, library.read)
+        found = api.compare(cache.db, a, b, control, metric, mode, target, cache.read)
         return JSONResponse(jsonable(found))
 
     return app

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from gradsift.advisor import Report
 from gradsift.advisor.recommendation.candidates import low_norm
 from gradsift.dashboard.ui import widgets
-from gradsift.dashboard.ui.canvas import Canvas
+from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.policy import Policy, Rule
 from gradsift.policy.rules import RULES
 from gradsift.policy.rules.context import ProfileFacts
@@ -28,8 +28,8 @@ class PolicyEditor:
     A control that is left as it was leaves its key as the recommendation wrote it.
     """
 
-    def __init__(self, canvas: Canvas, start: Policy, report: Report, model: Model) -> None:
-        self._canvas = canvas
+    def __init__(self, builder: PageBuilder, start: Policy, report: Report, model: Model) -> None:
+        self._builder = builder
         #: What the controls had to give up, in the guards' words.
         self.held: list[str] = []
         #: The policy, as the keys of its file. It may not be valid.
@@ -48,12 +48,12 @@ class PolicyEditor:
         guards, controls = self.data["guards"], []
         for key, title in _GUARDS.items():
             before = float(getattr(start.guards, key))
-            value, control = self._canvas.percent(key, title, before)
+            value, control = self._builder.percent(key, title, before)
             controls.append(control)
             guards[key] = guards[key] if value == before else float(value)
             if key == "warmup":
                 self._warmup_share = value
-        guards["min_gap"], gap = self._canvas.number(
+        guards["min_gap"], gap = self._builder.number(
             "min_gap", "Least gap, steps", guards["min_gap"], min=1, allowDecimal=False
         )
         if guards != to_data(start)["guards"]:
@@ -61,10 +61,10 @@ class PolicyEditor:
         return widgets.row(*controls, gap, kind="fields")
 
     def _rule(self, name: str, rule: Rule, *, on: bool) -> html.Div:
-        canvas, keys = self._canvas, rule.model_dump(mode="json", exclude_none=True)
+        builder, keys = self._builder, rule.model_dump(mode="json", exclude_none=True)
         before = dict(keys)
-        on, switch = canvas.switch(f"{name}.on", rule.kind, default=on)
-        keys["layers"], layers = canvas.names(f"{name}.layers", "Layers", rule.layers)
+        on, switch = builder.switch(f"{name}.on", rule.kind, default=on)
+        keys["layers"], layers = builder.names(f"{name}.layers", "Layers", rule.layers)
         controls = [layers]
         for key, field in type(rule).model_fields.items():
             if key in keys and (found := self._control(f"{name}.{key}", key, field, keys[key])):
@@ -73,7 +73,7 @@ class PolicyEditor:
         keys = rule.reconcile(keys)
         exact = rule.model_copy(update=keys).exact
         asked = float(rule.after or 0)
-        after, control = canvas.percent(f"{name}.after", "Start", asked, "as soon as it may")
+        after, control = builder.percent(f"{name}.after", "Start", asked, "as soon as it may")
         if after != asked:
             keys["after"] = float(after)
         if on and "after" in keys and after < self._warmup_share and not exact:
@@ -99,14 +99,14 @@ class PolicyEditor:
         for marker in field.metadata:
             match marker:
                 case Slider():
-                    return self._canvas.percent(name, title, value)
+                    return self._builder.percent(name, title, value)
                 case Number(minimum, step):
                     options = {"allowDecimal": False} if step is None else {"step": step}
-                    return self._canvas.number(name, title, value, 190, min=minimum, **options)
+                    return self._builder.number(name, title, value, 190, min=minimum, **options)
                 case Choice(values):
                     by_text = {str(one): one for one in (*values, value)}
                     texts = {text: text for text in by_text}
-                    text, control = self._canvas.select(name, title, texts, str(value), 150)
+                    text, control = self._builder.select(name, title, texts, str(value), 150)
                     return by_text[text], control
         return None
 

@@ -1,4 +1,4 @@
-"""What a page draws on. It notes the parts that can change, so that only those are sent again.
+"""The charts, tables and controls that pages are made of.
 
 A page is a function of the run and the address: each control reads its value from the query, and
 the browser writes a changed one back there.
@@ -24,22 +24,28 @@ _TYPING_MS = 300
 _ROW_PX, _HEADER_PX = 34, 42
 
 
-class Canvas:
+class PageBuilder:
+    """Makes a page's charts, tables and controls, from the query in its address.
+
+    It records the parts that can change, so that a refresh sends only those.
+    """
+
     def __init__(self, query: Mapping[str, str], links: Links, *, offline: bool = False) -> None:
         self.query = dict(query)
         self.links = links
         #: For a file with no server behind it, which has no controls and no links.
         self.offline = offline
-        #: Whether to ask again soon.
+        #: Whether the browser should keep refreshing the page.
         self.live = False
-        #: Whether the browser already shows this page, and whether it is owed more at once.
-        self.again = False
-        self.hurried = False
+        #: Whether the browser already shows this page.
+        self.is_refresh = False
+        #: Whether some content was left for a refresh, which should then come at once.
+        self.refresh_soon = False
         self.parts: dict[tuple[str, str], Any] = {}
         #: Each control's value.
         self.controls: dict[str, Any] = {}
-        #: To be added to the address.
-        self.pins: dict[str, str] = {}
+        #: Query parameters to add to the address, so that a reload shows the same.
+        self.added_query: dict[str, str] = {}
 
     def chart(self, name: str, figure: Figure) -> dcc.Graph:
         self.parts["chart", name] = figure
