@@ -23,7 +23,7 @@ import torch
 from torch import nn
 
 import gradsift
-from gradsift.store import catalogue, read_run
+from gradsift.store import read_run, run_versions
 
 PROMISED_S = 2.0
 LATEST_S = 4.0
@@ -107,7 +107,7 @@ def examine(db):
     ends = [float(line) for line in noted.read_text().split()] if noted.exists() else []
     kept, promises = 0, {}
     # gradsift reads first, as any other connection would tidy the file up for it.
-    for info in catalogue(db):
+    for info in run_versions(db):
         data, kept = read_run(db), info.steps
         steps = list(range(kept))
         parts = [data.series[name] for name in ("grad_norm", "weight_norm", "update_ratio")]

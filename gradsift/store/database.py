@@ -12,11 +12,12 @@ import sqlalchemy as sa
 from gradsift.errors import EmptyStoreError, StoreError
 from gradsift.store import schema
 from gradsift.store.backends import postgres, sqlite
-from gradsift.store.failures import explained
-from gradsift.store.location import ANOTHER, Database, Server, foreign
+from gradsift.store.failures import as_store_errors
+from gradsift.store.location import USE_ANOTHER, Database, Server, foreign_database_error
 
 FIRST_RUN = (
-    "Wrap a training loop in `with gradsift.profile(model, optimizer):`, or run `gradsift demo`."
+    "To record a run, wrap a training loop in `with gradsift.profile(model, optimizer):`, or run "
+    "`gradsift demo`."
 )
 _LOCK_WAIT_S = 10.0
 _MIGRATIONS = "gradsift.store:migrations"
@@ -28,7 +29,7 @@ _version = sa.Table(
 
 
 def is_absent(path: Database) -> bool:
-    with explained(path):
+    with as_store_errors(path):
         return isinstance(path, Path) and not path.exists()
 
 
@@ -37,9 +38,10 @@ def reading(path: Database) -> Iterator[sa.Connection]:
     """One read-only snapshot of an existing database. An older one is upgraded first."""
     if is_absent(path):
         raise StoreError(
-            f"There is no database at {path}. Name yours with --db or db=, or make one. {FIRST_RUN}"
+            f"There is no database at {path}. If yours is elsewhere, name it with --db, or with "
+            f"db= in Python. {FIRST_RUN}"
         )
-    with explained(path):
+    with as_store_errors(path):
         with _snapshot(path, _LOCK_WAIT_S) as connection:
             revision = _revision(connection, path)
             if revision is None:
@@ -52,7 +54,7 @@ def reading(path: Database) -> Iterator[sa.Connection]:
                 f"{path} was written by an older gradsift, and cannot be upgraded while it is "
                 "read-only. Copy it to a folder of your own."
             )
-        _bring_up_to_date(path, _LOCK_WAIT_S, create=False)
+        _create_or_upgrade(path, _LOCK_WAIT_S, create=False)
         with _snapshot(path, _LOCK_WAIT_S) as connection:
             yield connection
 
@@ -60,7 +62,7 @@ def reading(path: Database) -> Iterator[sa.Connection]:
 @contextlib.contextmanager
 def writing(path: Database) -> Iterator[sa.Connection]:
     """One transaction on a connection of its own, left in the main file."""
-    with explained(path):
+    with as_store_errors(path):
         engine = open_for_writing(path, _LOCK_WAIT_S, create=True)
         try:
             with engine.begin() as connection:
@@ -80,7 +82,7 @@ def open_for_writing(path: Database, lock_wait_s: float, *, create: bool) -> sa.
     if revision is None and not create:
         raise StoreError(f"{path} has been removed or emptied. Put it back.")
     if revision != schema.REVISION:
-        _bring_up_to_date(path, lock_wait_s, create=create)
+        _create_or_upgrade(path, lock_wait_s, create=create)
     if isinstance(path, Server):
         return postgres.writing_engine(path, lock_wait_s)
     engine = sqlite.writing_engine(path, lock_wait_s, create=False)
@@ -108,17 +110,17 @@ def _revision(connection: sa.Connection, path: Database) -> str | None:
     if not tables and (isinstance(path, Server) or not inspector.get_view_names()):
         return None
     if schema.VERSION_TABLE not in tables:
-        raise foreign(path)
+        raise foreign_database_error(path)
     revision = connection.scalar(sa.select(_version))
     if not isinstance(revision, str):
-        raise StoreError(f"{path} is damaged: its version is missing. {ANOTHER}")
+        raise StoreError(f"{path} is damaged: its version is missing. {USE_ANOTHER}")
     if revision > schema.REVISION:
         raise StoreError(f"{path} was written by a newer gradsift. Upgrade gradsift to open it.")
     return revision
 
 
-def _bring_up_to_date(path: Database, lock_wait_s: float, *, create: bool) -> None:
-    """In one transaction."""
+def _create_or_upgrade(path: Database, lock_wait_s: float, *, create: bool) -> None:
+    """Either happens in one transaction."""
     if isinstance(path, Server):
         engine = postgres.writing_engine(path, lock_wait_s)
     else:
@@ -153,8 +155,8 @@ def _upgrade(connection: sa.Connection, path: Database, revision: str) -> None:
     except Exception as error:
         cause = str(getattr(error, "orig", error)).partition("\n")[0]
         raise StoreError(
-            f"{path} could not be upgraded from revision {revision}, and is as it was: {cause}. "
-            f"The gradsift that wrote it still opens it. {ANOTHER}"
+            f"{path} could not be upgraded from revision {revision}, and is unchanged: {cause}. "
+            f"The gradsift that wrote it still opens it. {USE_ANOTHER}"
         ) from None
 
 

@@ -13,13 +13,17 @@ MODEL = TypeAdapter(Model)
 GRAPH = TypeAdapter(Graph)
 TRIAL = TypeAdapter(Trial)
 # `read_run` finds a run's trials by searching their text, so these must stay as they are.
-_TIGHT = (",", ":")
+_SEPARATORS = (",", ":")
 
 
 def dump(document: Model | Graph | Trial) -> str:
     # Not by pydantic, which writes null for the NaN that a diverged run gives.
     if isinstance(document, Model):
-        return json.dumps(MODEL.dump_python(document, exclude_defaults=True), separators=_TIGHT)
+        return json.dumps(
+            MODEL.dump_python(document, exclude_defaults=True), separators=_SEPARATORS
+        )
     if isinstance(document, Graph):
-        return json.dumps(GRAPH.dump_python(document, exclude_defaults=True), separators=_TIGHT)
-    return json.dumps(dataclasses.asdict(document), separators=_TIGHT)
+        return json.dumps(
+            GRAPH.dump_python(document, exclude_defaults=True), separators=_SEPARATORS
+        )
+    return json.dumps(dataclasses.asdict(document), separators=_SEPARATORS)

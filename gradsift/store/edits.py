@@ -1,4 +1,4 @@
-"""Changes to a database that are no part of writing a run."""
+"""Saves a trial or deletes a run, each in a transaction of its own."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from gradsift.records import RunInfo, Trial
 from gradsift.store import documents, schema
 from gradsift.store.database import writing
 from gradsift.store.location import Database
-from gradsift.store.queries import list_runs, pick
+from gradsift.store.queries import find_run, list_runs
 
 
 def save_trial(path: Database, trial: Trial) -> None:
@@ -18,7 +18,7 @@ def save_trial(path: Database, trial: Trial) -> None:
 
 
 def delete_run(path: Database, run: int | str) -> RunInfo:
-    info = pick(list_runs(path), run, None, path)
+    info = find_run(list_runs(path), run, None, path)
     if info.status == "running":
         raise StoreError(
             f"Run {info.id} is still running. Stop it, or wait for it, then delete it."

@@ -13,30 +13,36 @@ import sqlalchemy as sa
 
 from gradsift.errors import StoreError
 from gradsift.store.backends import postgres, sqlite
-from gradsift.store.location import ANOTHER, Database, Server
+from gradsift.store.location import USE_ANOTHER, Database, Server
 
-#: A lock and an outage pass by themselves. A refusal takes a person to mend. Bad data is the fault
-#: of what was being written, so other writes may succeed.
-Kind = Literal["lock", "outage", "refusal", "bad data"]
+#: A lock and an outage pass by themselves. An unusable database needs a person to fix it. Bad data
+#: is the fault of what was being written, so other writes may succeed.
+Kind = Literal["lock", "outage", "unusable", "bad data"]
 
 
 class Failure(NamedTuple):
+    """Why a database operation failed: the kind of cause, and a message for the user."""
+
     kind: Kind
     message: str
 
 
 def diagnose(path: Database, error: Exception) -> Failure:
     if isinstance(error, StoreError):
-        return Failure("refusal", str(error))
+        return Failure("unusable", str(error))
     cause = getattr(error, "orig", error)
     if isinstance(error, OSError):
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        advice = "Free some disk space." if full else ANOTHER
+        advice = "Free some disk space." if full else USE_ANOTHER
         message = f"Cannot use {path}: {error.strerror or error}. {advice}"
-        return Failure("outage" if full else "refusal", message)
+        return Failure("outage" if full else "unusable", message)
     if _is_about_data(error):
-        return Failure("bad data", f"{path} would not take a value: {_first_line(path, cause)}.")
-    return _of_server(path, cause) if isinstance(path, Server) else _of_file(path, cause)
+        return Failure("bad data", f"{path} rejected a value: {_first_line(path, cause)}.")
+    return (
+        _diagnose_postgres(path, cause)
+        if isinstance(path, Server)
+        else _diagnose_sqlite(path, cause)
+    )
 
 
 def _is_about_data(error: Exception) -> bool:
@@ -52,34 +58,34 @@ def _first_line(path: Database, cause: BaseException) -> str:
     return text.partition("\n")[0].rstrip(".")
 
 
-def _of_file(path: Path, cause: BaseException) -> Failure:
+def _diagnose_sqlite(path: Path, cause: BaseException) -> Failure:
     code = getattr(cause, "sqlite_errorname", "")
     if code == "SQLITE_NOTADB":
-        message = f"{path} is not a gradsift database, or any SQLite file. {ANOTHER}"
-        return Failure("refusal", message)
+        message = f"{path} is not a gradsift database, nor any other SQLite file. {USE_ANOTHER}"
+        return Failure("unusable", message)
     if code.startswith("SQLITE_CORRUPT"):
-        return Failure("refusal", str(sqlite.damaged(path)))
+        return Failure("unusable", str(sqlite.damaged_error(path)))
     if code.startswith(("SQLITE_BUSY", "SQLITE_PROTOCOL")):
         message = f"{path} is locked by another program. Close that program, or wait for it."
         return Failure("lock", message)
     # Only ENOSPC gives SQLITE_FULL. A quota gives an I/O error.
-    kind: Kind = "outage" if code.startswith(("SQLITE_FULL", "SQLITE_IOERR")) else "refusal"
+    kind: Kind = "outage" if code.startswith(("SQLITE_FULL", "SQLITE_IOERR")) else "unusable"
     advice = "Check its permissions and the free disk space."
     return Failure(kind, f"Cannot use {path}: {cause}. {advice}")
 
 
-def _of_server(server: Server, cause: BaseException) -> Failure:
+def _diagnose_postgres(server: Server, cause: BaseException) -> Failure:
     if postgres.is_lock(cause):
         return Failure("lock", f"{server} is locked by another session. End it, or wait for it.")
     first_line = _first_line(server, cause)
     return Failure(
-        "outage" if postgres.is_outage(server, cause) else "refusal",
+        "outage" if postgres.is_outage(server, cause) else "unusable",
         f"Cannot use {server}: {first_line}. Check the URL, and that the server is running.",
     )
 
 
 @contextlib.contextmanager
-def explained(path: Database) -> Iterator[None]:
+def as_store_errors(path: Database) -> Iterator[None]:
     """Turn the driver's errors into ours. They are not chained, as they may show a password."""
     try:
         yield

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from gradsift.errors import StoreError
 
-ANOTHER = "Name another with --db or db=."
+USE_ANOTHER = "Name another database with --db, or with db= in Python."
 # The text is never repeated: it may hold a password.
 _MALFORMED = (
     "The database URL is malformed. Write sqlite:///PATH or postgresql://USER@HOST/NAME, with any "
@@ -22,7 +22,10 @@ _MALFORMED = (
 
 @dataclass(frozen=True, repr=False)
 class Server:
-    """Its text leaves out the password, and the options, which may hold one too."""
+    """The address of a PostgreSQL database.
+
+    Its text leaves out the password, and the options, which may hold one too.
+    """
 
     url: sa.URL
 
@@ -43,8 +46,8 @@ Database = Path | Server
 Location = str | os.PathLike[str] | Server | None
 
 
-def foreign(path: Database) -> StoreError:
-    return StoreError(f"{path} is another program's database, not gradsift's. {ANOTHER}")
+def foreign_database_error(path: Database) -> StoreError:
+    return StoreError(f"{path} is another program's database, not gradsift's. {USE_ANOTHER}")
 
 
 def locate(db: Location) -> Database:

@@ -43,21 +43,21 @@ def list_runs(path: Database) -> list[RunInfo]:
         return _runs(connection)
 
 
-def catalogue(path: Database) -> dict[RunInfo, Hashable]:
-    """Every run, oldest first, each with a mark that changes with anything stored about it.
+def run_versions(path: Database) -> dict[RunInfo, Hashable]:
+    """Every run, oldest first, each with a value that changes whenever its stored data does.
 
-    A database that is yet to be made has none.
+    A database that does not exist yet has no runs.
     """
     if is_absent(path):
         return {}
     try:
         with reading(path) as connection:
             trials = connection.scalar(sa.select(sa.func.count()).select_from(schema.trials))
-            beats = connection.scalars(
+            heartbeats = connection.scalars(
                 sa.select(schema.runs.c.heartbeat).order_by(schema.runs.c.id)
             )
-            marks = zip(_runs(connection), beats.all(), strict=True)
-            return {info: (info, beat, trials) for info, beat in marks}
+            pairs = zip(_runs(connection), heartbeats.all(), strict=True)
+            return {info: (info, heartbeat, trials) for info, heartbeat in pairs}
     except EmptyStoreError:
         return {}
 
@@ -74,12 +74,12 @@ def read_run(
     Given an earlier reading of the same run as `known`, it reads only the steps since.
     """
     with reading(path) as connection:
-        info = pick(_runs(connection), run, prefer, path)
+        info = find_run(_runs(connection), run, prefer, path)
         # The file may have been replaced by one that has another run under this id.
         same = known and (known.info.id, known.info.started) == (info.id, info.started)
         try:
             if known and same and 0 < known.info.steps <= info.steps:
-                return _continued(known, _read(connection, info, known))
+                return _extended(known, _read(connection, info, known))
             return _read(connection, info, None)
         except (KeyError, TypeError, ValueError):
             raise StoreError(
@@ -112,9 +112,10 @@ def _status(row: Any) -> Status:
     return "lost" if lost else row.status
 
 
-def pick(
+def find_run(
     runs: list[RunInfo], run: int | str | None, prefer: RunKind | None, path: Database
 ) -> RunInfo:
+    """The run with that id, or the latest with that name. `path` is only for the error."""
     if not runs:
         raise UnknownRunError(f"{path} holds no runs yet. {FIRST_RUN}")
     if run is None:
@@ -177,12 +178,12 @@ def _trials_of(connection: sa.Connection, run: int) -> list[Trial]:
     return [trial for trial in map(TRIAL.validate_json, stored) if trial.involves(run)]
 
 
-def _continued(known: RunData, new: RunData) -> RunData:
+def _extended(known: RunData, new: RunData) -> RunData:
     def joined(one: Series, other: Series) -> Series:
         parts = ((getattr(one, f.name), getattr(other, f.name)) for f in dataclasses.fields(Series))
         return Series(*map(np.concatenate, parts)) if len(other.steps) else one
 
-    settled = [metric for metric in known.metrics if metric.step < known.steps[-1].step]
+    complete = [metric for metric in known.metrics if metric.step < known.steps[-1].step]
     return dataclasses.replace(
         new,
         steps=[*known.steps, *new.steps],
@@ -191,7 +192,7 @@ def _continued(known: RunData, new: RunData) -> RunData:
             for name, one in new.series.items()
         },
         kernels=[*known.kernels, *new.kernels],
-        metrics=[*settled, *new.metrics],
+        metrics=[*complete, *new.metrics],
         skips=[*known.skips, *new.skips],
         probes=[*known.probes, *new.probes],
     )

@@ -14,8 +14,11 @@ VERSION_TABLE = "gradsift_version"
 metadata = sa.MetaData()
 
 
-class _KeepsNaN(sa.TypeDecorator[float]):
-    """SQLite turns NaN into NULL, which means not measured. It keeps the text "NaN" instead."""
+class _FloatWithNaN(sa.TypeDecorator[float]):
+    """A column type for floats that may be NaN.
+
+    SQLite turns NaN into NULL, which means not measured, so there we store the text "NaN".
+    """
 
     impl = sa.Double
     cache_ok = True
@@ -75,13 +78,13 @@ steps = sa.Table(
     sa.Column("overhead_ms", sa.Double, nullable=False),
     sa.Column("optimizer_ms", sa.Double, nullable=False),
     sa.Column("data_ms", sa.Double),
-    sa.Column("lr", _KeepsNaN),
+    sa.Column("lr", _FloatWithNaN),
     sa.Column("traced", sa.Boolean, nullable=False),
     sa.Column("eval_ms", sa.Double),
     sa.Column("backward_ms", sa.Double),
     sa.Column("unplaced_ms", sa.Double),
     sa.Column("clipped", sa.Boolean),
-    sa.Column("norm_before_clip", _KeepsNaN),
+    sa.Column("norm_before_clip", _FloatWithNaN),
     sa.Column("page_faults", sa.BigInteger),
     sa.Column("system_share", sa.Double),
     sa.Column("held_by", sa.Text),

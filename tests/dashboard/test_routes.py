@@ -147,7 +147,7 @@ def test_a_prefix_works_whether_or_not_the_proxy_takes_it_off(runs_db):
 
 @pytest.mark.parametrize("given", ["", "mine"])
 def test_away_from_loopback_a_token_is_always_required(runs_db, monkeypatch, capsys, given):
-    class Elsewhere:
+    class PublicSocket:
         def getsockname(self):
             return "0.0.0.0", 8050
 
@@ -155,7 +155,7 @@ def test_away_from_loopback_a_token_is_always_required(runs_db, monkeypatch, cap
     monkeypatch.setenv("GRADSIFT_TOKEN", given)
     monkeypatch.setattr(asgi, "gc", Mock())
     monkeypatch.setattr("uvicorn.Server.run", lambda self, sockets: apps.append(self.config.app))
-    asgi.serve(runs_db, Elsewhere())
+    asgi.serve(runs_db, PublicSocket())
     said = capsys.readouterr().err
     assert "mine" not in said
     token = given or said.split("?token=")[1].split()[0]

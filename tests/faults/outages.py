@@ -1,4 +1,4 @@
-"""Ways for a store to be away, and a real profile that must come through each."""
+"""Ways for a store to be unavailable, and a real profile that must survive each."""
 
 import contextlib
 import resource
@@ -18,7 +18,7 @@ STEPS = 20
 
 @contextlib.contextmanager
 def disk_full(file):
-    """No file may grow. The limit is the whole process's, so use it in one apart."""
+    """No file may grow. The limit is the whole process's, so use it in a subprocess."""
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
     try:
@@ -57,7 +57,7 @@ def moved_away(file):
 def quick_writers():
     """It yields gradsift's warnings, as they come."""
     with (
-        mock.patch.multiple(thread, _COMMIT_EVERY_S=0.05, _PATIENCE_S=0.5),
+        mock.patch.multiple(thread, _COMMIT_EVERY_S=0.05, _MAX_WAIT_S=0.5),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("ignore")
@@ -66,7 +66,7 @@ def quick_writers():
 
 
 def train_through(outage, db, from_the_start=False):
-    """The store is away until after the profile's last step. Returns the one warning."""
+    """The store is unavailable until after the profile's last step. Returns the one warning."""
     seed_everything()
     case, model, optimizer = zoo.start("mlp")
     zoo.train(case, model, optimizer, STEPS + 2)
@@ -87,7 +87,7 @@ def train_through(outage, db, from_the_start=False):
             zoo.train(case, model, optimizer, 5, run)
             until(lambda: caught)
             # A loop that waited for the store at all would now never end.
-            thread._PATIENCE_S = float("inf")
+            thread._MAX_WAIT_S = float("inf")
             zoo.train(case, model, optimizer, STEPS - 8, run)
             assert not run._writer.flush(0.3)
         until(lambda: run._writer._thread.finished)

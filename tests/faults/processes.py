@@ -24,18 +24,18 @@ def pool(size):
     return concurrent.futures.ProcessPoolExecutor(size, CONTEXT, torch.set_num_threads, (1,))
 
 
-def apart(function, *arguments):
+def in_subprocess(function, *arguments):
     """Its result, or its exception. File permissions bind it, even if the tests run as root."""
     with pool(1) as one:
         try:
-            return one.submit(_bound, function, *arguments).result(2 * LONG_S)
+            return one.submit(_without_root_privileges, function, *arguments).result(2 * LONG_S)
         except TimeoutError:
             for process in one._processes.values():
                 process.kill()
             raise
 
 
-def _bound(function, *arguments):
+def _without_root_privileges(function, *arguments):
     if os.geteuid() == 0:
         # Root without its capabilities is an ordinary owner of its files.
         version_3, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()

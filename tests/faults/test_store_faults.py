@@ -65,14 +65,14 @@ def test_kill_9_at_20_moments_breaks_no_promise():
     ],
 )
 def test_training_goes_on_as_it_was_and_is_stored_later(file, outage, from_the_start, cause):
-    warning = processes.apart(outages.train_through, outage, file, from_the_start)
+    warning = processes.in_subprocess(outages.train_through, outage, file, from_the_start)
     assert "Training goes on" in warning and cause in warning and str(file) in warning
     assert sql(file, "PRAGMA integrity_check") == [("ok",)]
     assert [run.id for run in list_runs(file)] == [1]
 
 
 def test_a_short_lock_is_no_outage(file, monkeypatch):
-    monkeypatch.setattr("gradsift.store.writer.thread._PATIENCE_S", LONG_S)
+    monkeypatch.setattr("gradsift.store.writer.thread._MAX_WAIT_S", LONG_S)
     opened = writer(file)
     with outages.locked(file):
         put(opened, range(3))
@@ -82,7 +82,7 @@ def test_a_short_lock_is_no_outage(file, monkeypatch):
     assert steps_of(file) == [0, 1, 2]
 
 
-def test_memory_is_bounded_while_the_store_is_away(file, monkeypatch):
+def test_memory_is_bounded_while_the_store_is_unavailable(file, monkeypatch):
     monkeypatch.setattr(buffer, "_MAX_BYTES", 2_000_000)
     with quick_writers() as caught:
         opened = writer(file)
@@ -104,7 +104,7 @@ def test_memory_is_bounded_while_the_store_is_away(file, monkeypatch):
 
 
 @pytest.mark.parametrize("applied", [False, True])
-def test_a_gap_is_shown_and_the_run_still_reads(file, monkeypatch, policy, applied):
+def test_missing_steps_are_shown_and_the_run_still_reads(file, monkeypatch, policy, applied):
     case, model, optimizer = zoo.start("pre_ln")
     with quick_writers() as caught:
         if applied:
@@ -126,10 +126,10 @@ def test_a_gap_is_shown_and_the_run_still_reads(file, monkeypatch, policy, appli
     loaded = gradsift.load(file)
     tables = {name: loaded.frame(name) for name in TABLE_NAMES}
     assert tables["steps"]["step"].tolist() == [*range(15), *range(30, 50)]
-    gap = "Missing steps: 15 to 29."
-    assert gap in " ".join(advisor.report(read_run(file)).notes)
+    note = "Missing steps: 15 to 29."
+    assert note in " ".join(advisor.report(read_run(file)).notes)
     pages = {slug: router.draw(RunCache(file), Links(), f"/runs/1/{slug}") for slug in RUN_PAGES}
-    assert gap in str(plain(pages[""].content))
+    assert note in str(plain(pages[""].content))
     assert [slug for slug, page in pages.items() if page.title == "Nothing to show"] == []
 
 
@@ -227,7 +227,7 @@ def _fork_while_writing(file):
 
 
 def test_a_forked_child_inherits_no_connection_and_writes_nothing(file):
-    processes.apart(_fork_while_writing, file)
+    processes.in_subprocess(_fork_while_writing, file)
     assert (steps_of(file), list_runs(file)[0].status) == (list(range(2000)), "finished")
 
 
@@ -248,7 +248,7 @@ def _fork_in_a_stuck_transaction(file):
 
 
 def test_a_fork_does_not_wait_for_a_stuck_writer(file):
-    processes.apart(_fork_in_a_stuck_transaction, file)
+    processes.in_subprocess(_fork_in_a_stuck_transaction, file)
     assert steps_of(file) == [0, 1, 2]
 
 
@@ -267,7 +267,7 @@ def _drop_a_connection(file):
 
 
 def test_a_child_never_closes_a_connection_that_it_did_inherit(file):
-    assert processes.apart(_drop_a_connection, file) == (True, False)
+    assert processes.in_subprocess(_drop_a_connection, file) == (True, False)
 
 
 def _read_without_writing(file):
@@ -291,7 +291,7 @@ def test_a_read_only_folder_is_read(file, tmp_path, copied):
         subprocess.run(["cp", f"{source}{ending}", f"{file}{ending}"], check=True)
         Path(f"{file}{ending}").chmod(0o444)
     finish(opened)
-    assert processes.apart(_read_without_writing, file) == list(range(5 if copied else 3))
+    assert processes.in_subprocess(_read_without_writing, file) == list(range(5 if copied else 3))
 
 
 def _read_then_write(file):
@@ -302,4 +302,4 @@ def _read_then_write(file):
 
 def test_reading_a_read_only_file_does_not_lock_later_runs_out(file):
     stored(file)
-    assert processes.apart(_read_then_write, file) == 2
+    assert processes.in_subprocess(_read_then_write, file) == 2

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gradsift import GradsiftError, GradsiftWarning
-from gradsift.store import catalogue, delete_run, list_runs, locate, read_run, schema
+from gradsift.store import delete_run, list_runs, locate, read_run, run_versions, schema
 from tests.store.runs import (
     LONG_S,
     contents,
@@ -82,7 +82,7 @@ def test_a_file_that_is_not_ours_or_not_whole_is_refused_and_left_as_it_was(file
     make, message = REFUSED[case]
     make(file)
     before = data()
-    for use in (writer, list_runs, catalogue, read_run, lambda path: delete_run(path, 1)):
+    for use in (writer, list_runs, run_versions, read_run, lambda path: delete_run(path, 1)):
         with pytest.raises(GradsiftError, match=message) as caught:
             use(file)
         assert str(file) in str(caught.value)
@@ -116,9 +116,9 @@ def test_a_copy_of_the_main_file_alone_is_whole_after_close(file, tmp_path):
     assert steps_of(tmp_path / "copy.db", run) == [0, 1, 2]
 
 
-def test_closing_outwaits_a_reader_to_make_the_main_file_whole(file, tmp_path, monkeypatch):
+def test_closing_waits_for_a_reader_to_make_the_main_file_whole(file, tmp_path, monkeypatch):
     monkeypatch.setattr("gradsift.store.backends.sqlite._READERS_WAIT_S", LONG_S)
-    monkeypatch.setattr("gradsift.store.writer.thread._PATIENCE_S", 0.6)
+    monkeypatch.setattr("gradsift.store.writer.thread._MAX_WAIT_S", 0.6)
     opened = writer(file)
     with other_program(file, "SELECT * FROM runs"):
         with other_program(file, "BEGIN; SELECT * FROM runs"):

@@ -88,7 +88,7 @@ def test_a_run_with_no_heartbeat_is_lost(db):
 
 
 def test_writers_can_start_on_a_new_database_at_once(db, monkeypatch):
-    monkeypatch.setattr("gradsift.store.writer.thread._PATIENCE_S", LONG_S)
+    monkeypatch.setattr("gradsift.store.writer.thread._MAX_WAIT_S", LONG_S)
     together = threading.Barrier(6)
 
     def start(_):

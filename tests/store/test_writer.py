@@ -19,10 +19,10 @@ from tests.store.runs import LONG_S, finish, put, record, sql, steps_of, stored,
 @pytest.fixture
 def only_when_asked(monkeypatch):
     monkeypatch.setattr(thread, "_COMMIT_EVERY_S", 10 * LONG_S)
-    monkeypatch.setattr(thread, "_PATIENCE_S", LONG_S)
+    monkeypatch.setattr(thread, "_MAX_WAIT_S", LONG_S)
 
 
-def test_steps_are_stored_unasked(db):
+def test_steps_are_stored_without_a_flush(db):
     opened = writer(db)
     put(opened, range(3))
     until(lambda: opened.stored)
@@ -155,12 +155,12 @@ def test_a_record_that_cannot_be_stored_costs_only_itself(db, only_when_asked):
     assert (len(caught), len(data.info.notes), data.info.status) == (1, 2, "finished")
 
 
-def test_many_gaps_make_one_short_note():
-    gaps = buffer.Gaps()
+def test_many_lost_steps_make_one_short_note():
+    lost = buffer.LostRecords()
     for step in range(1000):
         if step % 3:
-            gaps.add(record(step), "of this")
-    (note,) = gaps.notes()
+            lost.add(record(step), "of this")
+    (note,) = lost.notes()
     assert note.startswith("Missing steps: 1 to 2, 4 to 5,")
     assert note.endswith("22 to 23, some of 25 to 998. They were lost because of this.")
 

@@ -20,7 +20,10 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
 }
-_NEEDS_TOKEN = "This dashboard needs its token: GRADSIFT_TOKEN, or the one printed at its start."
+_NEEDS_TOKEN = (
+    "This dashboard needs a token. Use the value of GRADSIFT_TOKEN, or the token that was printed "
+    "when the dashboard started."
+)
 _FORM = f"""<!DOCTYPE html><html lang="en"><title>gradsift</title><link rel="icon" href="data:,">
 <body style="color-scheme: light dark; font: 15px system-ui; margin: 15vh auto; width: 36em">
 <h1>gradsift</h1><p>{_NEEDS_TOKEN}</p>
@@ -43,7 +46,7 @@ def checked_root(path: str) -> str:
     ) or ("://" in path):
         raise GradsiftError(
             f"--root-path must be a plain path such as /gradsift, not {path!r}. "
-            "Leave out the host, and use letters, digits and . _ ~ @ : + - alone."
+            "Leave out the host, and use only letters, digits and the characters ._~@:+-"
         )
     return "".join(f"/{part}" for part in parts)
 
@@ -55,9 +58,9 @@ class AccessMiddleware:
         self._app = app
         self._local_only = local_only
         self._root = root
-        self._proof = token and _digest(token)
+        self._token_digest = token and _digest(token)
         # Cookies ignore ports, so two dashboards on one host need different names.
-        self._cookie = f"gradsift-{_digest(self._proof or '')[:8]}"
+        self._cookie = f"gradsift-{_digest(self._token_digest or '')[:8]}"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -73,26 +76,26 @@ class AccessMiddleware:
                 headers = MutableHeaders(scope=message)
                 headers.update(_HEADERS)
                 if in_address:
-                    cookie = f"{self._cookie}={self._proof}; Path={self._root or '/'}"
+                    cookie = f"{self._cookie}={self._token_digest}; Path={self._root or '/'}"
                     headers.append("Set-Cookie", f"{cookie}; HttpOnly; SameSite=Lax")
             await send(message)
 
-        answer = self._refusal(request, scope["path"], in_address) or self._app
-        await answer(scope, receive, send_with_headers)
+        handler = self._rejection(request, scope["path"], in_address) or self._app
+        await handler(scope, receive, send_with_headers)
 
-    def _refusal(self, request: HTTPConnection, path: str, in_address: bool) -> Response | None:
+    def _rejection(self, request: HTTPConnection, path: str, in_address: bool) -> Response | None:
         # A web page could otherwise point its own name at loopback, and read the runs.
         host = re.fullmatch(r"\[(.*)\](:\d+)?|([^:]*)(:\d+)?", request.headers.get("host", ""))
         if self._local_only and not (host and is_loopback((host[1] or host[3] or "").lower())):
             return PlainTextResponse("Open the dashboard as localhost or 127.0.0.1.", 400)
-        if not self._proof or in_address or path == "/api/health":
+        if not self._token_digest or in_address or path == "/api/health":
             return None
         header = request.headers.get("authorization", "").encode("latin-1").decode(errors="replace")
         scheme, _, given = header.partition(" ")
         if scheme.lower() in ("bearer", "token") and self._is_token(given.strip()):
             return None
         if hmac.compare_digest(
-            request.cookies.get(self._cookie, "").encode(), self._proof.encode()
+            request.cookies.get(self._cookie, "").encode(), self._token_digest.encode()
         ):
             return None
         challenge = {"WWW-Authenticate": "Bearer"}
@@ -101,7 +104,9 @@ class AccessMiddleware:
         return JSONResponse({"detail": _NEEDS_TOKEN}, 401, challenge)
 
     def _is_token(self, given: str | None) -> bool:
-        return bool(given and self._proof and hmac.compare_digest(_digest(given), self._proof))
+        return bool(
+            given and self._token_digest and hmac.compare_digest(_digest(given), self._token_digest)
+        )
 
 
 def _digest(text: str) -> str:

@@ -60,12 +60,12 @@ def serve(db: Database, listener: socket.socket, page: str = "/", root: str = ""
     """Serve until Ctrl-C or SIGTERM."""
     host, port = listener.getsockname()[:2]
     given = os.environ.get("GRADSIFT_TOKEN", "").strip()
-    made = None if given or is_loopback(host) else secrets.token_urlsafe(24)
-    app = create_app(db, local_only=is_loopback(host), token=given or made, root=root)
+    generated = None if given or is_loopback(host) else secrets.token_urlsafe(24)
+    app = create_app(db, local_only=is_loopback(host), token=given or generated, root=root)
     shown = socket.gethostname() if host in ("0.0.0.0", "::") else host
     address = f"http://{f'[{shown}]' if ':' in shown else shown}:{port}{root}{page}"
     # A token that the user chose is theirs to keep out of logs.
-    key = f"?token={made}" if made else " with the token in GRADSIFT_TOKEN" * bool(given)
+    key = f"?token={generated}" if generated else " with the token in GRADSIFT_TOKEN" * bool(given)
     say(f"the dashboard is at {address}{key} (Ctrl-C stops it)")
     # A large run is a few hundred thousand small records, which would set off many collections.
     gc.freeze()

@@ -1,4 +1,4 @@
-"""The Dash app: a fixed shell, and one callback that brings the page in line with the address."""
+"""The Dash app: a fixed layout, and one callback that updates the page to match the address."""
 
 from __future__ import annotations
 
@@ -32,21 +32,21 @@ from gradsift.policy.file.limits import MAX_SIZE
 
 ASSETS = Path(__file__).parents[1] / "assets"
 _POLL_MS, _SOON_MS = 1500, 100
-# Drawings that browsers may be showing. For one that is forgotten, whole parts are sent.
-_REMEMBERED = 16
+# Rendered pages that browsers may be showing. For one that is forgotten, whole parts are sent.
+_PAGES_REMEMBERED = 16
 # A request holds the address, and so an edited policy, a few times over.
 _LARGEST_REQUEST = 8 * MAX_SIZE
 
 
-def _shell(links: Links) -> dmc.MantineProvider:
-    places = [html.A(name.title(), href=links.to(name)) for name in ("runs", "compare")]
+def _layout(links: Links) -> dmc.MantineProvider:
+    nav_links = [html.A(name.title(), href=links.to(name)) for name in ("runs", "compare")]
     theme = dmc.ColorSchemeToggle(
         lightIcon="☀",
         darkIcon="☾",
         variant="default",
         **{"aria-label": "Switch between the light and the dark theme"},
     )
-    bar = [html.A("gradsift", href=links.to() + "/", className="brand"), html.Nav(places), theme]
+    bar = [html.A("gradsift", href=links.to() + "/", className="brand"), html.Nav(nav_links), theme]
     return dmc.MantineProvider(
         [
             # Where the browser wants to be, and what it was last sent.
@@ -76,7 +76,7 @@ def create_dash(cache: RunCache, links: Links) -> Dash:
         index_string=(ASSETS / "index.html").read_text("utf-8"),
     )
     app.server.config["MAX_CONTENT_LENGTH"] = _LARGEST_REQUEST
-    app.layout = _shell(links)
+    app.layout = _layout(links)
     sent: OrderedDict[str, dict[tuple[str, str], Any]] = OrderedDict()
     lock = threading.Lock()
 
@@ -99,33 +99,35 @@ def create_dash(cache: RunCache, links: Links) -> Dash:
         shown = shown or {}
         same_visit = shown.get("address", {}).get("visit") == address["visit"]
         href = shown["href"] if shown.get("address") == address else address["href"]
-        drawn = router.draw(cache, links, href, again=same_visit)
-        parts, key = drawn.canvas.parts, secrets.token_hex(8)
+        rendered = router.draw(cache, links, href, again=same_visit)
+        parts, key = rendered.canvas.parts, secrets.token_hex(8)
         with lock:
             old = sent.pop(shown.get("key", ""), {})
             sent[key] = parts
-            if len(sent) > _REMEMBERED:
+            if len(sent) > _PAGES_REMEMBERED:
                 sent.popitem(last=False)
-        stays = same_visit and shown["outline"] == drawn.outline
+        same_layout = same_visit and shown["outline"] == rendered.outline
         updates = [
             [
-                patches.update(kind, old.get(part), parts[part]) if stays else no_update
+                patches.update(kind, old.get(part), parts[part]) if same_layout else no_update
                 for part in ((kind, output["id"][kind]) for output in outputs)
             ]
             for kind, outputs in zip(PARTS, ctx.outputs_list[4:], strict=True)
         ]
         now = {
             "address": address,
-            "href": drawn.href,
-            "title": drawn.title,
+            "href": rendered.href,
+            "title": rendered.title,
             "key": key,
-            "outline": drawn.outline,
-            "controls": shown["controls"] if stays else drawn.canvas.controls,
+            "outline": rendered.outline,
+            "controls": shown["controls"] if same_layout else rendered.canvas.controls,
         }
         # A key of its own, or React would keep the last page's controls with their values.
-        content = no_update if stays else html.Div(drawn.content, key=key, className="sheet")
-        wait = _SOON_MS if drawn.canvas.refresh_soon else _POLL_MS
-        return content, now, -1 if drawn.canvas.live else 0, wait, *updates
+        content = (
+            no_update if same_layout else html.Div(rendered.content, key=key, className="sheet")
+        )
+        wait = _SOON_MS if rendered.canvas.refresh_soon else _POLL_MS
+        return content, now, -1 if rendered.canvas.live else 0, wait, *updates
 
     def in_browser(name: str, *wiring: Any) -> None:
         app.clientside_callback(ClientsideFunction("gradsift", name), *wiring)

@@ -1,4 +1,4 @@
-"""From an address to a drawn page."""
+"""Finds the page for an address and renders it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ from gradsift.errors import GradsiftError, UnknownRunError, say
 
 
 @dataclass(frozen=True)
-class Drawn:
+class RenderedPage:
+    """A page that is ready to be sent to a browser."""
+
     title: str
     #: The address to show for it.
     href: str
@@ -27,11 +29,11 @@ class Drawn:
 
     @property
     def outline(self) -> list[Any]:
-        """Two drawings with one outline differ in their parts alone."""
+        """Two renderings with the same outline differ only in parts that can be patched."""
         return [self.title, *map(list, self.canvas.parts), *self.canvas.controls]
 
 
-def draw(cache: RunCache, links: Links, href: str, *, again: bool = False) -> Drawn:
+def draw(cache: RunCache, links: Links, href: str, *, again: bool = False) -> RenderedPage:
     address = urlsplit(href)
     path = [unquote(part) for part in address.path.removeprefix(links.root).split("/") if part]
     query = dict(parse_qsl(address.query, keep_blank_values=True))
@@ -40,7 +42,9 @@ def draw(cache: RunCache, links: Links, href: str, *, again: bool = False) -> Dr
     builder.is_refresh = again
     try:
         title, where, content = _page(cache, builder, path)
-        return Drawn(title, _with_query(where, query | builder.added_query), content, builder)
+        return RenderedPage(
+            title, _with_query(where, query | builder.added_query), content, builder
+        )
     except GradsiftError as error:
         problem = error
     except Exception as error:
@@ -53,7 +57,7 @@ def draw(cache: RunCache, links: Links, href: str, *, again: bool = False) -> Dr
     builder = PageBuilder(query, links)
     back = builder.link("See all runs", links.to("runs"), "button")
     content = [widgets.message(title, str(problem), back, kind="problem")]
-    return Drawn(title, _with_query(address.path, query), content, builder)
+    return RenderedPage(title, _with_query(address.path, query), content, builder)
 
 
 def _with_query(path: str, query: dict[str, str]) -> str:
@@ -68,7 +72,7 @@ def _page(cache: RunCache, builder: PageBuilder, path: list[str]) -> tuple[str, 
             links.to(*path) if path else f"{links.root}/",
             runs.first_run(builder, cache),
         )
-    if not path:  # The answer first: a live run, or else the latest profile.
+    if not path:  # The home page shows a live run, or else the latest profile.
         best = max(
             stored, key=lambda info: (info.status == "running", info.kind == "profile", info.id)
         )
@@ -79,21 +83,21 @@ def _page(cache: RunCache, builder: PageBuilder, path: list[str]) -> tuple[str, 
         case ["compare"]:
             return "Compare", links.to("compare"), compare.draw(builder, cache)
         case ["runs", run, *rest] if (slug := "/".join(rest)) in RUN_PAGES:
-            view, page = cache.get(run), RUN_PAGES[slug]
-            builder.live = view.info.status == "running"
-            heading = _heading(builder, view, slug)
-            if view.info.kind in page.kinds:
-                content = page.draw(builder, view)
+            cached, page = cache.get(run), RUN_PAGES[slug]
+            builder.live = cached.info.status == "running"
+            heading = _heading(builder, cached, slug)
+            if cached.info.kind in page.kinds:
+                content = page.draw(builder, cached)
             else:
                 why = "This run applied a policy. Only a profile measures what this page shows."
                 content = [widgets.message(f"No {page.title} page for this run", why)]
-            title = f"{page.title} · {view.info.name}"
-            return title, links.run(view.info.id, slug), [heading, *content]
+            title = f"{page.title} · {cached.info.name}"
+            return title, links.run(cached.info.id, slug), [heading, *content]
     raise UnknownRunError(f"There is no page /{'/'.join(path)}.")
 
 
-def _heading(builder: PageBuilder, view: CachedRun, current: str) -> html.Div:
-    info = view.info
+def _heading(builder: PageBuilder, cached: CachedRun, current: str) -> html.Div:
+    info = cached.info
     tabs = [
         html.A(
             page.title,

@@ -22,10 +22,12 @@ from gradsift.tables import jsonable
 
 _STATUSES = {UnknownRunError: 404, StoreError: 503, GradsiftError: 422}
 _Limit = Annotated[int, Query(ge=1, le=10_000, description="The most rows to return.")]
-_Offset = Annotated[int, Query(ge=0, le=MAX_STEPS, description="How many rows to pass over.")]
+_Offset = Annotated[int, Query(ge=0, le=MAX_STEPS, description="How many rows to skip.")]
 
 
 class Problem(BaseModel):
+    """The body of an error response."""
+
     detail: str
 
 
@@ -41,7 +43,7 @@ class Rows(BaseModel):
 def create_api(cache: RunCache, links: Links) -> FastAPI:
     app = FastAPI(
         title="gradsift",
-        description='Null is not measured. NaN and infinities are the texts "NaN" and "Infinity".',
+        description='Null means not measured. NaN and infinity are sent as "NaN" and "Infinity".',
         servers=[{"url": links.to("api")}],
         root_path_in_servers=False,
         responses={status: {"model": Problem} for status in _STATUSES.values()},
@@ -93,7 +95,7 @@ def create_api(cache: RunCache, links: Links) -> FastAPI:
     @app.get("/runs/{run_id}/tables/{table}.csv")
     def whole_table(run_id: int, table: str) -> Response:
         """A whole table, as `gradsift export` writes it."""
-        text = tables.as_csv(cache.get(run_id).data, _known(table))
+        text = tables.as_csv(cache.get(run_id).data, _checked_table(table))
         disposition = {"Content-Disposition": f'attachment; filename="run-{run_id}-{table}.csv"'}
         return Response(text, media_type="text/csv", headers=disposition)
 
@@ -104,11 +106,11 @@ def create_api(cache: RunCache, links: Links) -> FastAPI:
         limit: _Limit = 1000,
         offset: _Offset = 0,
         layer: Annotated[str | None, Query(description="Only this layer's rows.")] = None,
-        from_step: Annotated[int, Query(ge=0, le=MAX_STEPS, description="None before it.")] = 0,
+        from_step: Annotated[int, Query(ge=0, le=MAX_STEPS, description="The first step.")] = 0,
     ) -> Response:
         """A page of one of the tables that `gradsift export` writes."""
         data, window = cache.get(run_id).data, slice(offset, offset + limit)
-        total, found = tables.page(data, _known(table), window, layer, from_step)
+        total, found = tables.page(data, _checked_table(table), window, layer, from_step)
         return JSONResponse({"total": total, "offset": offset, "limit": limit, "rows": found})
 
     @app.get("/compare")
@@ -127,7 +129,7 @@ def create_api(cache: RunCache, links: Links) -> FastAPI:
     return app
 
 
-def _known(table: str) -> str:
+def _checked_table(table: str) -> str:
     if table not in tables.TABLE_NAMES:
         known = ", ".join(tables.TABLE_NAMES)
         raise UnknownRunError(f"There is no table {table!r}. Choose from {known}.")

@@ -19,28 +19,28 @@ from typing import Any
 _WAIT_S = 0.5
 _forking: set[int] = set()
 _connections: weakref.WeakValueDictionary[int, Connection] = weakref.WeakValueDictionary()
-#: For each thread that has a connection or is about to: what wakes it, so that it lets go.
-holders: set[Callable[[], None]] = set()
+#: For each thread that has a connection or is about to: a function that asks it to disconnect.
+connection_holders: set[Callable[[], None]] = set()
 
 
 class Connection(sqlite3.Connection):
-    """One that a child never closes, should it inherit one all the same."""
+    """An SQLite connection that a forked child never closes, if it does inherit it."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         _connections[id(self)] = self
 
 
-def under_way() -> bool:
+def in_progress() -> bool:
     return bool(_forking)
 
 
 def _before() -> None:
     _forking.add(threading.get_ident())
-    for wake in list(holders):
+    for wake in list(connection_holders):
         wake()
     deadline = time.monotonic() + _WAIT_S
-    while holders and time.monotonic() < deadline:
+    while connection_holders and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
@@ -50,7 +50,7 @@ def _after_in_parent() -> None:
 
 def _after_in_child() -> None:
     _forking.clear()
-    holders.clear()
+    connection_holders.clear()
     for connection in list(_connections.values()):
         # A reference that not even the interpreter's exit gives up.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))

@@ -14,7 +14,9 @@ _SCHEMA_LOCK = 0x6772616473696674
 # SQLSTATE classes: connection, rollback, resources, operator intervention, system.
 _OUTAGE_CLASSES = ("08", "40", "53", "57", "58")
 # A failure to connect carries no SQLSTATE, only the server's words.
-_NOT_NOW = re.compile("the database system is|too many (clients|connections)|connection slots")
+_TEMPORARILY_UNAVAILABLE = re.compile(
+    "the database system is|too many (clients|connections)|connection slots"
+)
 _reached: set[Server] = set()
 
 
@@ -64,4 +66,4 @@ def is_outage(server: Server, cause: BaseException) -> bool:
     """A server that is down looks like a mistyped address, unless this process has reached it."""
     if state := getattr(cause, "sqlstate", None):
         return state.startswith(_OUTAGE_CLASSES)
-    return server in _reached or _NOT_NOW.search(str(cause)) is not None
+    return server in _reached or _TEMPORARILY_UNAVAILABLE.search(str(cause)) is not None

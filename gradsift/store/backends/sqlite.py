@@ -17,7 +17,7 @@ import sqlalchemy as sa
 
 from gradsift.errors import StoreError
 from gradsift.store.backends import forks, mounts
-from gradsift.store.location import ANOTHER, foreign
+from gradsift.store.location import USE_ANOTHER, foreign_database_error
 
 # In the file's header, where it can be read even while the tables cannot.
 _APPLICATION_ID = int.from_bytes(b"grsf")
@@ -25,8 +25,8 @@ _APPLICATION_ID = int.from_bytes(b"grsf")
 _READERS_WAIT_S = 2.0
 
 
-def damaged(path: Path) -> StoreError:
-    return StoreError(f"{path} is damaged or cut short. Restore it from a copy. {ANOTHER}")
+def damaged_error(path: Path) -> StoreError:
+    return StoreError(f"{path} is damaged or cut short. Restore it from a copy. {USE_ANOTHER}")
 
 
 def _connect(path: Path, options: str, wait_s: float) -> sqlite3.Connection:
@@ -58,7 +58,7 @@ def _pragma(engine: sa.Engine, pragma: str) -> Sequence[Any]:
         return connection.cursor().execute(f"PRAGMA {pragma}").fetchall()
 
 
-def _beside(path: Path, ending: str) -> Path:
+def _side_file(path: Path, ending: str) -> Path:
     return Path(f"{path.resolve()}-{ending}")
 
 
@@ -84,10 +84,10 @@ def snapshot(path: Path, wait_s: float) -> Iterator[sa.Connection]:
     before = path.stat()
     # SQLite takes a file of one byte for an empty database.
     if not path.is_file() or before.st_size == 1:
-        raise StoreError(f"{path} is not a gradsift database. {ANOTHER}")
-    if _beside(path, "journal").exists():
+        raise StoreError(f"{path} is not a gradsift database. {USE_ANOTHER}")
+    if _side_file(path, "journal").exists():
         _undo_unfinished_write(path, wait_s)
-    options, pragma, locks = _way_to_read(path)
+    options, pragma, locks = _read_options(path)
     engine = _engine(path, options, wait_s, pragma=pragma, begin="BEGIN")
     try:
         with engine.begin() as connection:
@@ -99,14 +99,14 @@ def snapshot(path: Path, wait_s: float) -> Iterator[sa.Connection]:
             raise StoreError(f"{path} changed while it was being read. Try again.")
 
 
-def _way_to_read(path: Path) -> tuple[str, str, bool]:
+def _read_options(path: Path) -> tuple[str, str, bool]:
     """The connection's options, its pragma, and whether it takes locks."""
-    if _beside(path, "wal").exists():
-        if _beside(path, "shm").exists() or os.access(path.resolve().parent, os.W_OK):
+    if _side_file(path, "wal").exists():
+        if _side_file(path, "shm").exists() or os.access(path.resolve().parent, os.W_OK):
             return "mode=ro", "query_only = ON", True
         # The log's index cannot be made on disk. In this mode it is kept in memory.
         return "mode=ro&vfs=unix-none", "locking_mode = EXCLUSIVE", False
-    if _beside(path, "journal").exists():
+    if _side_file(path, "journal").exists():
         return "mode=ro", "query_only = ON", True
     if is_writable(path):
         # Reading makes WAL's side files, and only a connection that may write removes them.
@@ -130,11 +130,11 @@ def _undo_unfinished_write(path: Path, wait_s: float) -> None:
         if error.sqlite_errorname != "SQLITE_READONLY_ROLLBACK":
             raise
         if ask("mode=ro&immutable=1") != _APPLICATION_ID:
-            raise foreign(path) from None
+            raise foreign_database_error(path) from None
         if not is_writable(path):
             raise StoreError(
                 f"{path} holds an unfinished write, which cannot be undone while it is read-only. "
-                f"Copy it and {_beside(path, 'journal').name} to a folder of your own."
+                f"Copy it and {_side_file(path, 'journal').name} to a folder of your own."
             ) from None
         ask("mode=rw")
 
@@ -144,12 +144,12 @@ def _check_header(connection: sa.Connection, path: Path) -> None:
         return connection.exec_driver_sql(f"PRAGMA {name}").scalar_one()
 
     if ask("application_id") not in (0, _APPLICATION_ID):
-        raise foreign(path)
+        raise foreign_database_error(path)
     # SQLite notices missing pages, but reads the missing part of its last page as zeros.
     needed = ask("page_count") * ask("page_size")
-    log = _stat(_beside(path, "wal"))
+    log = _stat(_side_file(path, "wal"))
     if path.stat().st_size + (log.st_size if log else 0) < needed:
-        raise damaged(path)
+        raise damaged_error(path)
 
 
 def mark_as_ours(connection: sa.Connection) -> None:
@@ -162,7 +162,7 @@ def writing_engine(
     if create:
         path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists() and not is_writable(path):
-        raise StoreError(f"{path} or its folder is read-only. Make it writable. {ANOTHER}")
+        raise StoreError(f"{path} or its folder is read-only. Make it writable. {USE_ANOTHER}")
     # A writer that took its lock only at the first write could fail at once instead of waiting.
     return _engine(
         path,
@@ -174,12 +174,12 @@ def writing_engine(
 
 
 def set_journal(engine: sa.Engine, path: Path, wait_s: float) -> None:
-    mode, care = ("DELETE", "FULL") if mounts.is_shared(path) else ("WAL", "NORMAL")
+    mode, synchronous = ("DELETE", "FULL") if mounts.is_shared(path) else ("WAL", "NORMAL")
     deadline = time.monotonic() + wait_s
     while True:
         try:
             _pragma(engine, f"journal_mode = {mode}")
-            _pragma(engine, f"synchronous = {care}")
+            _pragma(engine, f"synchronous = {synchronous}")
             return
         except sqlite3.OperationalError as error:
             # A change of mode may report a lock without waiting for it.
@@ -199,19 +199,22 @@ def checkpoint(engine: sa.Engine) -> None:
 
 
 class OpenFile:
-    """The file behind an engine. SQLite would write on to it after it was moved or protected."""
+    """Tells whether the file that an engine has open is still in its place and writable.
+
+    SQLite itself would go on writing to a file that was moved or made read-only.
+    """
 
     def __init__(self, path: Path, engine: sa.Engine) -> None:
         self._path, self._engine = path, engine
         _pragma(engine, "schema_version")  # The first read opens the log.
-        self._file, self._log = _stat(path), _stat(_beside(path, "wal"))
+        self._file, self._log = _stat(path), _stat(_side_file(path, "wal"))
 
     def is_usable(self) -> bool:
         return _same(_stat(self._path), self._file) and is_writable(self._path)
 
     def empty_log_if_moved(self) -> None:
         """Left as it is, the log would be lost to its file, and played into one in its place."""
-        log = _stat(_beside(self._path, "wal"))
+        log = _stat(_side_file(self._path, "wal"))
         if not _same(_stat(self._path), self._file) and (log is None or _same(log, self._log)):
             _pragma(self._engine, "wal_checkpoint(TRUNCATE)")
 

@@ -17,8 +17,8 @@ _CHUNK_STEPS = 500
 _CHUNK_BYTES = 16 << 20
 # Python's own share of a tuple or an array, with its numbers.
 _OBJECT_BYTES = 400
-_SPANS_SHOWN = 8
-_FULL = "the database could not be written for so long that they did not fit in memory"
+_RANGES_SHOWN = 8
+_BUFFER_FULL = "the database could not be written for so long that they did not fit in memory"
 
 
 def _size(record: Record) -> int:
@@ -31,12 +31,12 @@ def _size(record: Record) -> int:
     return objects * _OBJECT_BYTES + sum(array.nbytes for array in arrays)
 
 
-def span(first: int, last: int) -> str:
+def step_range(first: int, last: int) -> str:
     return str(first) if first == last else f"{first} to {last}"
 
 
-class Gaps:
-    """What is missing from a run, by reason."""
+class LostRecords:
+    """Keeps track of the steps and logged values that could not be stored, for the run's notes."""
 
     def __init__(self) -> None:
         self._steps: dict[str, list[tuple[int, int]]] = {}
@@ -50,36 +50,43 @@ class Gaps:
             self._values[reason] = min(first, record.step), max(last, record.step)
 
     def add_steps(self, first: int, last: int, reason: str) -> None:
-        spans = self._steps.get(reason, [])
-        if (first, last) in spans:
+        ranges = self._steps.get(reason, [])
+        if (first, last) in ranges:
             return
-        # The span after those that are shown covers all the rest.
-        if spans and (spans[-1][1] + 1 == first or len(spans) > _SPANS_SHOWN):
-            first, spans = spans[-1][0], spans[:-1]
-        self._steps[reason] = [*spans, (first, last)]
+        # The range after those that are shown covers all the rest.
+        if ranges and (ranges[-1][1] + 1 == first or len(ranges) > _RANGES_SHOWN):
+            first, ranges = ranges[-1][0], ranges[:-1]
+        self._steps[reason] = [*ranges, (first, last)]
 
     def notes(self) -> list[str]:
         notes = []
-        for reason, spans in self._steps.copy().items():
-            named = [span(*ends) for ends in spans]
-            named[_SPANS_SHOWN:] = [f"some of {rest}" for rest in named[_SPANS_SHOWN:]]
+        for reason, ranges in self._steps.copy().items():
+            named = [step_range(*ends) for ends in ranges]
+            named[_RANGES_SHOWN:] = [f"some of {others}" for others in named[_RANGES_SHOWN:]]
             notes.append(f"Missing steps: {', '.join(named)}. They were lost because {reason}.")
         for reason, ends in self._values.copy().items():
-            notes.append(f"Some logged values are missing (steps: {span(*ends)}), as {reason}.")
+            notes.append(
+                f"Some logged values are missing (steps: {step_range(*ends)}), as {reason}."
+            )
         return notes
 
 
 class _Entry(NamedTuple):
+    """A record that waits in the buffer."""
+
     record: Record
-    #: The bytes of all records up to this one. A race cannot make such a count drift.
+    #: The bytes of all records up to this one. Unlike a running balance, it needs no lock.
     total: int
 
 
 class WriteBuffer:
-    """Any thread may add. One thread takes."""
+    """Holds a run's records in memory until they are committed.
 
-    def __init__(self, gaps: Gaps) -> None:
-        self._gaps = gaps
+    Any thread may add records, but only one may remove them.
+    """
+
+    def __init__(self, lost: LostRecords) -> None:
+        self._lost = lost
         self._entries: deque[_Entry] = deque()
         self._added = self._removed = 0
 
@@ -88,7 +95,7 @@ class WriteBuffer:
 
     def add(self, record: Record) -> None:
         if self._entries and self._added - self._removed >= _MAX_BYTES:
-            self._gaps.add(record, _FULL)
+            self._lost.add(record, _BUFFER_FULL)
         else:
             self._added += _size(record)
             self._entries.append(_Entry(record, self._added))

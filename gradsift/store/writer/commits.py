@@ -17,15 +17,15 @@ from gradsift.store.backends import sqlite
 from gradsift.store.database import open_for_writing
 from gradsift.store.location import Database
 from gradsift.store.rows import Rows
-from gradsift.store.writer.buffer import Gaps
+from gradsift.store.writer.buffer import LostRecords
 
-# Short, so that the writer's thread is soon free to answer a fork or a close.
+# Short, so that the writer's thread is soon free to handle a fork or a close.
 _LOCK_WAIT_S = 0.2
 _runs = schema.runs
 
 
-class Header(NamedTuple):
-    """What may change about a run, besides its steps."""
+class RunHeader(NamedTuple):
+    """The parts of a stored run that may change while it is written, besides its steps."""
 
     status: Status
     device: str
@@ -35,28 +35,31 @@ class Header(NamedTuple):
 
 
 class Committer:
-    """Used by one thread at a time."""
+    """Writes one run's rows to the database, a transaction at a time.
+
+    Only one thread may use it at a time.
+    """
 
     def __init__(
-        self, path: Database, columns: dict[str, Any], policy: str | None, gaps: Gaps
+        self, path: Database, columns: dict[str, Any], policy: str | None, lost: LostRecords
     ) -> None:
-        self._path, self._columns, self._policy, self._gaps = path, columns, policy, gaps
+        self._path, self._columns, self._policy, self._lost = path, columns, policy, lost
         # With the id, these tell the run from one that has its id in another file.
         self._identity = {"started": time.time(), "host": socket.gethostname(), "pid": os.getpid()}
         self._engine: sa.Engine | None = None
         self._file: sqlite.OpenFile | None = None
         self._commits = 0
         # The first and the last step that were committed.
-        self._span: tuple[int, int] | None = None
-        self._unanswered = False
+        self._committed_steps: tuple[int, int] | None = None
+        self._unconfirmed = False
         #: 0 until the first commit.
         self.id = 0
         #: As last committed.
-        self.header: Header | None = None
-        #: Whether the database was ever found without some of what it had taken.
-        self.set_back = False
+        self.header: RunHeader | None = None
+        #: Whether earlier commits were ever found to be missing from the database.
+        self.lost_commits = False
 
-    def commit(self, header: Header, rows: Rows, writer_ms: float) -> None:
+    def commit(self, header: RunHeader, rows: Rows, writer_ms: float) -> None:
         """Store all or nothing. After the driver's error, call it with the same arguments."""
         with self._connected().begin() as connection:
             run, commits = self._find(connection) or (self._insert(connection, header), 0)
@@ -64,16 +67,19 @@ class Committer:
             # The last try may have been committed, and only its answer lost.
             if commits <= self._commits:
                 if behind:
-                    self._note_loss(connection, run)
+                    self._note_lost_steps(connection, run)
                 self._write(connection, run, rows)
                 self._write_header(connection, run, header, None if behind else self.header)
-                self._advance(connection, run, len(rows[schema.steps]), writer_ms)
-            self._unanswered = True
-        self._unanswered = False
+                self._record_commit(connection, run, len(rows[schema.steps]), writer_ms)
+            self._unconfirmed = True
+        self._unconfirmed = False
         self._commits += 1
         self.id, self.header = run, header
         if steps := [row["step"] for row in rows[schema.steps]]:
-            self._span = self._span[0] if self._span else steps[0], steps[-1]
+            self._committed_steps = (
+                self._committed_steps[0] if self._committed_steps else steps[0],
+                steps[-1],
+            )
 
     def disconnect(self, *, checkpoint: bool = False) -> None:
         engine, file, self._engine, self._file = self._engine, self._file, None, None
@@ -98,17 +104,17 @@ class Committer:
 
     def _find(self, connection: sa.Connection) -> tuple[int, int] | None:
         """The run's id, and how many of its commits the database has."""
-        if not self.id and not self._unanswered:
+        if not self.id and not self._unconfirmed:
             return None
         # The row's lock waits out an earlier try that the server is still committing.
         query = sa.select(_runs.c.id, _runs.c.commits).filter_by(**self._identity).with_for_update()
         row = connection.execute(query.filter_by(id=self.id)).first()
         # An insert whose answer was lost has left the run under an id that we never learnt.
-        if row is None and self._unanswered:
+        if row is None and self._unconfirmed:
             row = connection.execute(query).first()
         return (row.id, row.commits) if row else None
 
-    def _insert(self, connection: sa.Connection, header: Header) -> int:
+    def _insert(self, connection: sa.Connection, header: RunHeader) -> int:
         blank = {"steps": 0, "commits": 0, "notes": [], "writer_ms": 0.0, "heartbeat": 0.0}
         state = {"status": header.status, "device": header.device}
         row = self._columns | self._identity | blank | state
@@ -118,15 +124,18 @@ class Committer:
             _replace_document(connection, run, "policy", self._policy)
         return run
 
-    def _note_loss(self, connection: sa.Connection, run: int) -> None:
-        self.set_back = True
-        if self._span is None:
+    def _note_lost_steps(self, connection: sa.Connection, run: int) -> None:
+        self.lost_commits = True
+        if self._committed_steps is None:
             return
         steps = schema.steps
         kept = connection.scalar(sa.select(sa.func.max(steps.c.step)).where(steps.c.run_id == run))
-        first, last = self._span[0] if kept is None else kept + 1, self._span[1]
+        first, last = (
+            self._committed_steps[0] if kept is None else kept + 1,
+            self._committed_steps[1],
+        )
         if first <= last:
-            self._gaps.add_steps(first, last, "the run was deleted, or its database replaced")
+            self._lost.add_steps(first, last, "the run was deleted, or its database replaced")
 
     def _write(self, connection: sa.Connection, run: int, rows: Rows) -> None:
         for table, values in rows.items():
@@ -134,7 +143,7 @@ class Committer:
                 connection.execute(sa.insert(table), [{"run_id": run, **row} for row in values])
 
     def _write_header(
-        self, connection: sa.Connection, run: int, header: Header, before: Header | None
+        self, connection: sa.Connection, run: int, header: RunHeader, before: RunHeader | None
     ) -> None:
         if header == before:
             return
@@ -145,7 +154,9 @@ class Committer:
         state = {"status": header.status, "device": header.device, "notes": list(header.notes)}
         connection.execute(sa.update(_runs).where(_runs.c.id == run), state)
 
-    def _advance(self, connection: sa.Connection, run: int, steps: int, writer_ms: float) -> None:
+    def _record_commit(
+        self, connection: sa.Connection, run: int, steps: int, writer_ms: float
+    ) -> None:
         connection.execute(
             sa.update(_runs).where(_runs.c.id == run).values(steps=_runs.c.steps + steps),
             {"commits": self._commits + 1, "heartbeat": time.time(), "writer_ms": writer_ms},

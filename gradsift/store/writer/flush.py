@@ -1,4 +1,4 @@
-"""Moves a backlog into the database, a chunk at a time. Bad data does not hold the rest up."""
+"""Moves the buffered records into the database."""
 
 from __future__ import annotations
 
@@ -8,27 +8,32 @@ from collections.abc import Callable
 from gradsift.store.failures import diagnose
 from gradsift.store.location import Database
 from gradsift.store.rows import Rows, to_rows
-from gradsift.store.writer.buffer import Gaps, WriteBuffer
-from gradsift.store.writer.commits import Header
+from gradsift.store.writer.buffer import LostRecords, WriteBuffer
+from gradsift.store.writer.commits import RunHeader
 
 
-class Drain:
+class BufferFlusher:
+    """Commits a write buffer's records in chunks.
+
+    A chunk with bad data is halved until the record at fault is found, and only that is dropped.
+    """
+
     def __init__(
         self,
         path: Database,
         buffer: WriteBuffer,
-        gaps: Gaps,
-        commit: Callable[[Header, Rows], None],
+        lost: LostRecords,
+        commit: Callable[[RunHeader, Rows], None],
     ) -> None:
-        self._path, self._buffer, self._gaps, self._commit = path, buffer, gaps, commit
+        self._path, self._buffer, self._lost, self._commit = path, buffer, lost, commit
         self._positions = itertools.count()
         # The chunk under way, which a retry must repeat exactly, and how many records it holds.
-        self._chunk: tuple[Header, Rows] | None = None
+        self._chunk: tuple[RunHeader, Rows] | None = None
         self._count = 0
-        #: Why a record was last turned down.
+        #: Why a record was last rejected.
         self.rejection: str | None = None
 
-    def run(self, header: Header) -> None:
+    def flush(self, header: RunHeader) -> None:
         """Commit the header and all that is waiting now, or raise the driver's error."""
         if self._chunk is not None:
             self._send(self._count, header)
@@ -42,14 +47,14 @@ class Drain:
                     most = count // 2
                     continue
                 self._send(0, unfinished)  # This raises if the record is not to blame.
-                self._gaps.add(self._buffer.oldest(1)[0], "the database would not take them")
+                self._lost.add(self._buffer.oldest(1)[0], "the database rejected them")
                 self._buffer.remove(1)
                 most = left
             left -= count
             if not left:
                 return
 
-    def _send(self, count: int, header: Header) -> bool:
+    def _send(self, count: int, header: RunHeader) -> bool:
         """False if something in the oldest `count` records cannot be stored."""
         try:
             if self._chunk is None:

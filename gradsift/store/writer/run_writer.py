@@ -1,4 +1,4 @@
-"""Writing a run, so that training never waits for the database."""
+"""The interface through which a run is stored."""
 
 from __future__ import annotations
 
@@ -12,19 +12,20 @@ import weakref
 from gradsift.errors import GradsiftError, say
 from gradsift.records import Graph, Metric, Model, RunKind, Status, StepRecord
 from gradsift.store.location import Database
-from gradsift.store.writer.buffer import Gaps, WriteBuffer, span
-from gradsift.store.writer.commits import Committer, Header
+from gradsift.store.writer.buffer import LostRecords, WriteBuffer, step_range
+from gradsift.store.writer.commits import Committer, RunHeader
 from gradsift.store.writer.thread import WriterThread
 
 _EXIT_WAIT_S = 10.0
-# One with work left is kept alive by its thread.
+# A writer with work left is kept alive by its thread.
 _writers: weakref.WeakValueDictionary[int, Writer] = weakref.WeakValueDictionary()
 
 
 class Writer:
-    """Creating one raises if the database is not one to use. Nothing after that raises.
+    """Stores one run from a background thread, so that training never waits for the database.
 
-    While the database is away, records wait in memory, with one warning. Any thread may call any
+    Creating one raises if the database cannot be used. Nothing after that raises. While the
+    database is unavailable, records wait in memory, with one warning. Any thread may call any
     method, and so may a signal handler. In a forked child, they do nothing.
     """
 
@@ -47,8 +48,8 @@ class Writer:
         self._device, self._model = device, model
         self._graph: Graph | None = None
         self._notes: dict[str, None] = {}
-        self._gaps = Gaps()
-        self._buffer = WriteBuffer(self._gaps)
+        self._lost = LostRecords()
+        self._buffer = WriteBuffer(self._lost)
         columns = {
             "name": self.name,
             "kind": kind,
@@ -56,17 +57,17 @@ class Writer:
             "detail": detail,
             "planned_steps": planned_steps,
         }
-        self._committer = Committer(path, columns, policy, self._gaps)
-        self._thread = WriterThread(path, self._committer, self._buffer, self._gaps, self._header)
+        self._committer = Committer(path, columns, policy, self._lost)
+        self._thread = WriterThread(path, self._committer, self._buffer, self._lost, self._header)
         self._thread.begin()
         _writers[id(self)] = self
         if multiprocessing.parent_process() is not None:
             # A process that multiprocessing forked ends without running `atexit`.
-            multiprocessing.util.Finalize(None, _last_try, exitpriority=0)
+            multiprocessing.util.Finalize(None, _flush_at_exit, exitpriority=0)
 
     @property
     def id(self) -> int:
-        """0 until the run is stored, which is at once unless the database is away."""
+        """0 until the run is stored, which is at once unless the database is unavailable."""
         return self._committer.id
 
     @property
@@ -99,26 +100,26 @@ class Writer:
     def close(self, status: Status) -> None:
         """Store what is waiting, and any record put later. The first status given stands.
 
-        It waits three seconds at most, and not at all for a database that is known to be away.
+        It waits three seconds at most, and not at all for a database that is known to be down.
         What is left is tried again until the interpreter exits.
         """
         if self._status == "running":
             self._status = status
         self._finish_if_closed()
 
-    def _header(self) -> Header:
-        notes = (*self._notes.copy(), *self._gaps.notes())
-        return Header(self._status, self._device, notes, self._model, self._graph)
+    def _header(self) -> RunHeader:
+        notes = (*self._notes.copy(), *self._lost.notes())
+        return RunHeader(self._status, self._device, notes, self._model, self._graph)
 
     def _finish_if_closed(self) -> None:
         if self._status != "running" and os.getpid() == self._pid:
             self._thread.finish()
 
-    def _say_what_is_lost(self) -> None:
+    def _report_unstored(self) -> None:
         steps, failure = self._buffer.steps(), self._thread.failure
-        lost = f"steps {span(steps[0], steps[-1])}" if steps else "the end"
+        what = f"steps {step_range(steps[0], steps[-1])}" if steps else "the end"
         why = failure.message if failure else f"{self.path} did not answer in time."
-        say(" ".join([f"could not store {lost} of the run {self.name}.", why, *self._gaps.notes()]))
+        say(" ".join([f"could not store {what} of the run {self.name}.", why, *self._lost.notes()]))
 
 
 def run_name(name: object, model: Model, kind: RunKind) -> str:
@@ -127,18 +128,18 @@ def run_name(name: object, model: Model, kind: RunKind) -> str:
     if not isinstance(name, str) or not name.strip() or name.isdecimal():
         raise GradsiftError(
             f"{name!r} cannot name a run. Use text that is not all digits, such as 'run-1': "
-            "digits pick a run by its id."
+            "a number would be taken for a run's id."
         )
     if re.search("[\0\ud800-\udfff]", name):
-        raise GradsiftError(f"{name!r} cannot name a run. Leave out what is not valid text.")
+        raise GradsiftError(f"{name!r} cannot name a run. Remove its NUL or surrogate characters.")
     return name
 
 
 @atexit.register
-def _last_try() -> None:
+def _flush_at_exit() -> None:
     """Registered on import, so it runs after the exit handlers that close runs."""
     deadline = time.monotonic() + _EXIT_WAIT_S
     while _writers:
         _, writer = _writers.popitem()
         if writer._pid == os.getpid() and not writer.flush(deadline - time.monotonic()):
-            writer._say_what_is_lost()
+            writer._report_unstored()
