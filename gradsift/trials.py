@@ -75,7 +75,7 @@ def trial(
     runner = _Runner(train, metric, locate(db), policies, len(chosen) * (1 + 2 * len(policies)))
 
     arms = {"baseline": _PLAIN, **dict(zip(names, policies, strict=True))}
-    done: dict[str, list[_Done]] = {name: [] for name in arms}
+    done: dict[str, list[_FinishedRun]] = {name: [] for name in arms}
     for number, seed in enumerate(chosen):
         # Alternating, so that a machine which warms up or slows down favours neither.
         for name in list(arms)[:: -1 if number % 2 else 1]:
@@ -107,12 +107,14 @@ def trial(
     return dataclasses.replace(best, others=tuple(others))
 
 
-class _Done(NamedTuple):
+class _FinishedRun(NamedTuple):
+    """One run of a trial, and the value of the metric that it returned."""
+
     data: RunData
     score: float
 
 
-def _data(runs: Sequence[_Done]) -> list[RunData]:
+def _data(runs: Sequence[_FinishedRun]) -> list[RunData]:
     return [run.data for run in runs]
 
 
@@ -164,9 +166,9 @@ class _Runner:
         self._metric = metric
         self._unchecked = policies
         self._count = 0
-        self._said = 0.0
+        self._last_said = 0.0
 
-    def run(self, role: str, policy: Policy, steps: int, seed: int) -> _Done:
+    def run(self, role: str, policy: Policy, steps: int, seed: int) -> _FinishedRun:
         self._count += 1
         self._say(f"trial run {self._count} of {self.planned}: {role}, seed {seed}, {steps} steps")
         runs: list[AppliedRun] = []
@@ -196,7 +198,7 @@ class _Runner:
         runs[0].close()
         return self._finish(runs[0], steps, returned)
 
-    def _finish(self, run: AppliedRun, steps: int, returned: object) -> _Done:
+    def _finish(self, run: AppliedRun, steps: int, returned: object) -> _FinishedRun:
         data = read_back(run._writer)
         fewest = max(2, steps - max(_SHORT_SHARE * steps, min(_SHORT_STEPS, steps // 5)))
         if not fewest <= data.info.steps <= steps + 1:
@@ -213,14 +215,14 @@ class _Runner:
         logged = {metric.name for metric in data.metrics}
         for name in values.keys() - logged:
             run._writer.put(Metric(data.steps[-1].step, name, values[name]))
-        return _Done(read_back(run._writer), values[self._metric])
+        return _FinishedRun(read_back(run._writer), values[self._metric])
 
     def _progress(self, done: int, steps: int) -> None:
-        if time.monotonic() - self._said >= _PROGRESS_EVERY_S:
+        if time.monotonic() - self._last_said >= _PROGRESS_EVERY_S:
             self._say(f"    step {done} of {steps}")
 
     def _say(self, text: str) -> None:
-        self._said = time.monotonic()
+        self._last_said = time.monotonic()
         say(text)
 
 

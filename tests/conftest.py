@@ -10,7 +10,7 @@ from torch.nn.modules import module as torch_module
 import gradsift
 from gradsift.advisor.cost.reliability import UNRELIABLE
 from tests import zoo
-from tests.timings import time_evenly
+from tests.timings import store_recorded_timings
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -95,7 +95,7 @@ def runs_db(tmp_path_factory):
     case, model, optimizer = zoo.start("pre_ln")
     with gradsift.profile(model, optimizer, db=db, name="watched", steps=40) as run:
         zoo.train(case, model, optimizer, 40, run)
-    time_evenly(db)
+    store_recorded_timings(db)
     policies = {"baseline": gradsift.Policy(format=1, rules=()), "faster": gradsift.recommend(db)}
     for name, chosen in policies.items():
         case, model, optimizer = zoo.start("pre_ln")

@@ -13,7 +13,7 @@ from gradsift import advisor, api
 from gradsift.store import delete_run, list_runs, locate, read_run
 from tests import zoo
 from tests.profiler.test_tracing import Clock, Slow
-from tests.timings import time_evenly
+from tests.timings import store_recorded_timings
 
 FIRST = {"kind": "freeze", "layers": 0}
 
@@ -108,7 +108,7 @@ def test_quality_is_unverified_until_a_trial_has_run():
         return {"held_out": case.loss(model)}
 
     train(40, 0, gradsift.profile)
-    time_evenly()
+    store_recorded_timings()
     policy = gradsift.recommend()
     assert "unverified" in policy.reason
     found = gradsift.trial(train, policy, total_steps=20, metric="held_out", seeds=2)

@@ -1,27 +1,74 @@
-"""Fixed timings for real profiles. The zoo's steps are so short that real ones are mostly noise."""
+"""Recorded timings for real profiles, so that the advice is the same on any machine.
+
+The zoo's own steps are so short that their timings are mostly noise. `timings.json` has each
+model's backward graph as it was timed at a large batch; `python -m tests.timings` records it again.
+"""
 
 import contextlib
 import dataclasses
+import functools
+import hashlib
+import json
 import sqlite3
+import tempfile
+from pathlib import Path
 
+import torch
+
+import gradsift
 from gradsift.store import documents, locate, read_run
+from tests import zoo
+
+FILE = Path(__file__).with_suffix(".json")
 
 
-def evenly_timed(data, rest=0.5):
-    """Every operation takes as long as any other, so that the advice is the same on any machine."""
-    nodes = tuple(dataclasses.replace(node, ms=1.0) for node in data.graph.nodes)
-    times = {"step_ms": len(nodes) * (1 + rest), "optimizer_ms": 0.0, "reading_ms": 0.0}
-    graph = dataclasses.replace(data.graph, nodes=nodes, clipping_ms=0.0, **times)
+def _key(model):
+    names = repr([(parameter.name, parameter.size) for parameter in model.parameters])
+    return f"{model.name}-{hashlib.sha256(names.encode()).hexdigest()[:8]}"
+
+
+@functools.cache
+def _recorded():
+    return json.loads(FILE.read_text())
+
+
+def with_recorded_timings(data, backward_share=None):
+    """With `backward_share`, the rest of the step is stretched or shrunk to give that share."""
+    graph = documents.GRAPH.validate_python(_recorded()[_key(data.model)])
+    graph = dataclasses.replace(
+        graph, effects=data.graph.effects, timed_steps=data.graph.timed_steps
+    )
+    if backward_share is not None:
+        step_ms = sum(node.ms for node in graph.nodes) / backward_share
+        graph = dataclasses.replace(graph, step_ms=step_ms)
     steps = [step._replace(overhead_ms=0.0) for step in data.steps]
     return dataclasses.replace(data, graph=graph, steps=steps)
 
 
-def time_evenly(db=None):
+def store_recorded_timings(db=None):
     """The same for the latest stored run."""
-    data = evenly_timed(read_run(locate(db)))
+    data = with_recorded_timings(read_run(locate(db)))
     with contextlib.closing(sqlite3.connect(locate(db))) as connection, connection:
         connection.execute("UPDATE steps SET overhead_ms = 0 WHERE run_id = ?", [data.info.id])
         connection.execute(
             "UPDATE documents SET body = ? WHERE run_id = ? AND name = 'graph'",
             [documents.dump(data.graph), data.info.id],
         )
+
+
+def _record():
+    torch.set_num_threads(1)
+    zoo.BATCH = 512
+    for case in (*zoo.ZOO.values(), zoo.DEEP):
+        model = case.new()
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        with tempfile.TemporaryDirectory() as folder:
+            with gradsift.profile(model, optimizer, db=Path(folder, "runs.db"), probes=False):
+                zoo.train(case, model, optimizer, 50)
+            data = read_run(locate(Path(folder, "runs.db")))
+        graph = json.loads(documents.dump(dataclasses.replace(data.graph, effects={})))
+        yield f'"{_key(data.model)}": {json.dumps(graph, separators=",:")}'
+
+
+if __name__ == "__main__":
+    FILE.write_text("{\n" + ",\n".join(_record()) + "\n}\n")

@@ -35,6 +35,11 @@ def mlp():
     return nn.Sequential(*sizes, nn.Linear(80, 4))
 
 
+def deep():
+    layers = [part for _ in range(6) for part in (nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU())]
+    return nn.Sequential(nn.Linear(12, 64), *layers, nn.Linear(64, 4))
+
+
 class BasicBlock(nn.Module):
     def __init__(self, before, after, stride):
         super().__init__()
@@ -173,6 +178,8 @@ ZOO = {
     ),
     "vit": ModelCase(vit, images, _in_both("vit.layers", "attention.o_proj", "mlp.fc2")),
 }
+#: A deep model with no residual connection, for the advisor to freeze.
+DEEP = ModelCase(deep, vectors)
 RESIDUAL = [name for name, case in ZOO.items() if case.branches]
 
 

@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 import math
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,29 +11,23 @@ from torch import nn
 import gradsift
 from gradsift import advisor
 from gradsift.advisor.analysis.layers import by_layer
+from gradsift.advisor.cost import estimates
 from gradsift.advisor.cost.estimates import Estimates
-from gradsift.advisor.cost.pricing import saved_ms
-from gradsift.advisor.recommendation.candidates import GOALS
+from gradsift.advisor.cost.pricing import predict, saved_ms
+from gradsift.advisor.cost.replay import simulate
+from gradsift.advisor.recommendation.candidates import GOALS, Candidates
 from gradsift.advisor.recommendation.search import Search
 from gradsift.policy import Schedule, StepPlan
 from gradsift.store import locate, read_run
 from tests import zoo
-from tests.timings import evenly_timed
-from tests.zoo import ZOO, ModelCase
+from tests.timings import with_recorded_timings
+from tests.zoo import DEEP, ZOO
 
 
 def profiled(model_case, model, optimizer, steps=30, **options):
     with gradsift.profile(model, optimizer, **options):
         zoo.train(model_case, model, optimizer, steps)
     return read_run(locate(None))
-
-
-def deep():
-    layers = [part for _ in range(6) for part in (nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU())]
-    return nn.Sequential(nn.Linear(12, 64), *layers, nn.Linear(64, 4))
-
-
-DEEP = ModelCase(deep, zoo.vectors)
 
 
 @pytest.fixture(scope="module")
@@ -49,14 +44,14 @@ def fine_tuning(state, lr):
 
 
 def first_frozen(data, goal="balanced"):
-    policy = advisor.recommend(evenly_timed(data), 100, goal).policy
+    policy = advisor.recommend(with_recorded_timings(data), 100, goal).policy
     return min(
         f.start for f in Schedule(policy, data.model, 100).resolved.rules if f.rule.kind == "freeze"
     )
 
 
 def test_fine_tuning_gets_an_early_growing_prefix_that_apply_accepts(pretrained):
-    data = evenly_timed(profiled(*fine_tuning(pretrained, 1e-5)))
+    data = with_recorded_timings(profiled(*fine_tuning(pretrained, 1e-5)))
     policy = advisor.recommend(data, 100).policy
     assert policy.guards.warmup == 0.03 and "pretrained" in policy.guards.reason
     assert all(rule.kind == "freeze" and rule.reason for rule in policy.rules)
@@ -81,7 +76,7 @@ def test_only_settled_layers_are_frozen_within_the_usual_warm_up(case, pretraine
 
 
 def test_a_branch_is_dropped_while_it_is_quiet_and_kept_when_it_is_loud(runs_db):
-    data = evenly_timed(read_run(runs_db, 1))
+    data = with_recorded_timings(read_run(runs_db, 1))
     last = ZOO["pre_ln"].branches[-1]
 
     def rates(effect):
@@ -94,23 +89,26 @@ def test_a_branch_is_dropped_while_it_is_quiet_and_kept_when_it_is_loud(runs_db)
 
 @pytest.mark.parametrize("name", ZOO)
 def test_a_bolder_goal_saves_no_less_and_every_policy_applies(name):
-    data = evenly_timed(profiled(*zoo.start(name)))
+    # The probes time a GRU on this machine, which would make the advice depend on it.
+    data = with_recorded_timings(profiled(*zoo.start(name), probes=False))
     advice = [advisor.recommend(data, 20, goal) for goal in GOALS]
     saved = [one.policy.predicted.time_saved for one in advice]
-    assert saved == sorted(saved)
+    assert 0.05 <= saved[0] <= saved[1] <= saved[2] and saved[0] < saved[2]
     for one, goal in zip(advice, GOALS.values(), strict=True):
-        assert all(w.harm_against_control <= goal.limit for w in one.weighed if w.chosen)
+        [chosen] = [w for w in one.weighed if w.chosen]
+        assert 0 < chosen.harm_against_control <= goal.limit
         assert {"magnitude", "fisher"} <= {w.rules for w in one.weighed}
     model_case, model, optimizer = zoo.start(name)
     with gradsift.apply(model, optimizer, advice[-1].policy, total_steps=20):
         zoo.train(model_case, model, optimizer, 20)
-    assert bool(len(gradsift.load().frame("skips"))) == bool(saved[-1])
+    skips = gradsift.load().frame("skips")
+    assert set(skips["rule"]) == {rule.kind for rule in advice[-1].policy.rules}
 
 
 def test_the_search_finds_what_brute_force_finds():
-    data = evenly_timed(profiled(*zoo.start("mlp")))
-    estimates = Estimates(data)
-    harm, sets = estimates.harm, estimates.prefixes
+    data = with_recorded_timings(profiled(*zoo.start("mlp")))
+    shared = Estimates(data)
+    harm, sets = shared.harm, shared.prefixes
     savings = (
         saved_ms([StepPlan.skipping(one) for one in sets], data.model, data.graph)
         / data.graph.step_ms
@@ -123,22 +121,25 @@ def test_the_search_finds_what_brute_force_finds():
         return sum(2 * savings[d] / 10 - w * harms[d] for d, w in zip(depths, weights, strict=True))
 
     best = max(map(worth, itertools.combinations_with_replacement(range(len(sets)), 9)))
-    found = Search(data.model, data.graph, estimates).best(2.0)
+    found = Search(data.model, data.graph, shared).best(2.0)
     assert 2 * found.saving - found.harm == pytest.approx(best) and best > 0
 
 
 def test_a_policy_that_its_own_cost_puts_over_the_limit_is_scaled_back_rather_than_dropped():
-    data = evenly_timed(profiled(*zoo.start("resnet")))
-    found = []
-    for share in (0.0, 0.02):
-        steps = [s._replace(overhead_ms=share * data.graph.step_ms) for s in data.steps]
-        found += advisor.recommend(dataclasses.replace(data, steps=steps), 100, "fast").weighed[:1]
-    assert all(one.chosen and one.harm_against_control <= 1 for one in found)
-    assert found[1].time_saved <= found[0].time_saved - 0.019
+    data = with_recorded_timings(profiled(*zoo.start("resnet")))
+    free = advisor.recommend(data, 100, "fast")
+    cost_ms = data.graph.reading_ms + 0.04 * data.graph.step_ms
+    costly = dataclasses.replace(data, steps=[s._replace(overhead_ms=cost_ms) for s in data.steps])
+    scaled = advisor.recommend(costly, 100, "fast")
+    before, after = free.weighed[0], scaled.weighed[0]
+    harm = before.harm_against_control * -math.log(1 - before.time_saved)
+    assert harm > -math.log(1 - predict(free.policy, costly, 100))
+    assert all(one.chosen and one.harm_against_control <= 1 for one in (before, after))
+    assert 0.05 < after.time_saved < before.time_saved - 0.04
 
 
 def test_when_nothing_pays_it_says_what_would_help_instead():
-    data = evenly_timed(profiled(*zoo.start("mlp")), rest=50)
+    data = with_recorded_timings(profiled(*zoo.start("mlp")), backward_share=0.02)
     waiting = [step._replace(wall_ms=100.0, data_ms=80.0, optimizer_ms=1.0) for step in data.steps]
     policy = advisor.recommend(dataclasses.replace(data, steps=waiting)).policy
     assert (policy.rules, policy.predicted.time_saved) == ((), 0)
@@ -168,7 +169,7 @@ def test_thresholds_come_from_the_runs_own_norms():
     ],
 )
 def test_page_faults_and_noise_make_the_prediction_unreliable(change, expected, runs_db):
-    data = evenly_timed(read_run(runs_db, 1))
+    data = with_recorded_timings(read_run(runs_db, 1))
     calm = {"wall_ms": 100.0, "overhead_ms": 0.0, "page_faults": 0, "backward_ms": 60.0}
     steps = [step._replace(**calm | change(step)) for step in data.steps]
     cautions = advisor.recommend(dataclasses.replace(data, steps=steps)).cautions
@@ -239,3 +240,22 @@ def test_a_steps_parts_do_not_exceed_it_when_the_timed_steps_were_slow(runs_db):
     ]
     time = advisor.report(dataclasses.replace(data, steps=steps)).time
     assert (time.step_ms, time.backward_ms, time.unplaced_ms) == pytest.approx((100, 60, 10))
+
+
+def test_a_report_works_out_the_harm_and_the_prefixes_once(runs_db, monkeypatch):
+    built, listed = Mock(wraps=estimates.Harm), Mock(wraps=estimates.prefixes)
+    monkeypatch.setattr(estimates, "Harm", built)
+    monkeypatch.setattr(estimates, "prefixes", listed)
+    assert advisor.report(read_run(runs_db, 1)).policy.rules
+    assert (built.call_count, listed.call_count) == (1, 1)
+
+
+def test_the_harm_of_a_simulated_run_is_the_one_that_the_search_went_by(runs_db):
+    data = read_run(runs_db, 1)
+    shared = Estimates(data)
+    found = Candidates(data, data.graph, shared, 10_000).scheduled(GOALS["fast"])
+    assert "branch_drop" in found.kinds
+    simulated = simulate(found.policy, data, 10_000)
+    assert shared.harm.of_run(simulated) == pytest.approx(found.harm, rel=0.05)
+    unknown = gradsift.Policy(format=1, rules=[{"kind": "highway", "k": 1}])
+    assert shared.harm.of_run(simulate(unknown, data, 100)) == math.inf

@@ -17,7 +17,7 @@ from gradsift.store import locate, read_run
 from tests import zoo
 from tests.profiler import test_loops
 from tests.profiler.test_tracing import Clock, Slow
-from tests.timings import evenly_timed
+from tests.timings import with_recorded_timings
 from tests.zoo import ZOO, ModelCase
 
 
@@ -276,7 +276,7 @@ def test_idle_branches():
         model.get_submodule(branch).weight.data *= 0.01
     others = [p for p in model.parameters() if all(p is not other for other in idle)]
     profile(case, model, torch.optim.Adam([{"params": others}, {"params": idle, "lr": 1e-6}], 1e-2))
-    data = evenly_timed(read_run(locate(None)))
+    data = with_recorded_timings(read_run(locate(None)))
     [found] = [f for f in advisor.report(data).findings if f.kind == "idle_branches"]
     assert (found.severity, found.layers) == ("info", case.branches[2:])
     assert 0.2 < found.time_at_stake < 0.5

@@ -7,12 +7,15 @@ import pytest
 
 import gradsift
 from gradsift import advisor
+from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.cost.pricing import predict
-from gradsift.advisor.recommendation.highway import advise
+from gradsift.advisor.recommendation.candidates import Candidate, Candidates
+from gradsift.advisor.recommendation.highway import DEFINITION, advise
+from gradsift.policy import Schedule
 from gradsift.records import Level, PassTimes, Probe, RecurrentTiming
 from gradsift.store import read_run
 from tests import zoo
-from tests.timings import evenly_timed
+from tests.timings import with_recorded_timings
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +24,7 @@ def gru(tmp_path_factory):
     case, model, optimizer = zoo.start("gru")
     with gradsift.profile(model, optimizer, db=db, steps=30):
         zoo.train(case, model, optimizer, 30)
-    data = evenly_timed(read_run(db))
+    data = with_recorded_timings(read_run(db))
     # The recurrent layer takes 80% of a step.
     share = 0.4 * data.graph.step_ms * (np.array(data.model.modules) == "rnn")
     series = {
@@ -34,7 +37,7 @@ def gru(tmp_path_factory):
 
 @pytest.fixture
 def gpt(runs_db):
-    return read_run(runs_db, 1)
+    return with_recorded_timings(read_run(runs_db, 1), backward_share=2 / 3)
 
 
 def probe(step, cosines, *, along="time", length=100, **timings):
@@ -58,7 +61,7 @@ def test_k_is_the_smallest_that_holds_on_every_later_probe_and_on_the_branches(g
     assert (advise(data).k, advise(data).growing) == (4, True)
     assert "still growing: step 200 needed 1" in advise(data).sentence
     assert (advise(data, 0.97).k, advise(data, 0.5).growing) == (2, False)
-    assert advise(data, 0.9999).sentence.startswith("Highway-BP: No k up to 4 holds")
+    assert advise(data, 0.9999).sentence.startswith(f"{DEFINITION} No k up to 4 reaches")
 
 
 def test_a_gamma_is_chosen_only_if_it_is_better(gru):
@@ -84,7 +87,7 @@ def test_the_rule_is_the_faster_way_and_exact_if_that_is_nearly_as_fast(
     races = (RecurrentTiming("rnn", 100, exact_ms, base_ms, 1),)
     data = having(gru, probe(3, {0: [0.9, 0.9, 0.999]}, races=races))
     policy = advisor.recommend(data).policy
-    assert "k = 2 holds" in policy.reason
+    assert "k = 2 reaches" in policy.reason
     if k is None:
         assert "highway" not in [rule.kind for rule in policy.rules]
         assert "not recommended" in policy.reason
@@ -100,13 +103,13 @@ def test_k_may_rise_only_while_that_stays_faster(gru):
     assert (rule.k, rule.min_cosine, rule.max_k) == (1, 0.99, 7)
 
 
-def test_through_joins_it_is_slower_and_devices_are_a_projection(gpt):
+def test_through_residual_connections_it_is_slower_and_devices_are_a_projection(gpt):
     times = PassTimes(whole_ms=10, input_ms=6, trunk_ms=0.1)
     data = having(gpt, probe(3, {0: [0.5] * 4 + [0.999]}, along="depth", length=24, passes=times))
     advice = advisor.recommend(data)
     # With F = 1 and B = 2: 3 / (1 + ⌈24 / N⌉ / 24 · (2 + 4 · 1.2) + 5 · 0.02).
     assert (advice.highway.speedup, advice.highway.devices) == (pytest.approx(3 / 7.9), 4)
-    assert "2.6 times slower here; it would pay from about 4 devices (a projection)" in (
+    assert "2.6 times slower; it would be faster from about 4 devices (a projection)" in (
         advice.policy.reason
     )
     assert "highway" not in [rule.kind for rule in advice.policy.rules]
@@ -115,7 +118,7 @@ def test_through_joins_it_is_slower_and_devices_are_a_projection(gpt):
 
 
 def test_the_cosine_is_adjustable(runs_db):
-    assert "k = 4 holds cosine 1 " in gradsift.recommend(runs_db, min_cosine=1).reason
+    assert "k = 4 reaches a cosine of 1 " in gradsift.recommend(runs_db, min_cosine=1).reason
     for wrong in (0, 99, True, "0.9", float("nan")):
         with pytest.raises(gradsift.GradsiftError, match="min_cosine must be"):
             gradsift.recommend(runs_db, min_cosine=wrong)
@@ -125,3 +128,28 @@ def test_a_recurrent_call_is_one_node_and_its_weights_have_their_share(gru):
     [node] = [node for node in gru.graph.nodes if len(node.inputs) > 8]
     assert len(gru.graph.nodes) < 30
     assert 0 < sum(node.shares) < 1
+
+
+def test_with_other_rules_it_keeps_its_guards_and_they_keep_their_warm_up(gru):
+    timing = RecurrentTiming("rnn", 100, 90, 10, 1)
+    data = having(gru, probe(3, {0: [0.9, 0.999]}, races=(timing,)))
+    candidates = Candidates(data, data.graph, Estimates(data), 1000)
+    alone = candidates.highway(advise(data))
+    rules = [
+        {"kind": "freeze", "layers": "embed"},
+        {"kind": "periodic", "layers": "head.bias", "skip_every": 3},
+    ]
+    other = gradsift.Policy(format=1, rules=rules)
+    both = candidates.together(alone, Candidate("Skipping", other, 0.1, 0.0)).policy
+    assert (both.guards.warmup, both.guards.min_density) == (0, 0)
+    assert both.guards.reason == alone.policy.guards.reason is not None
+
+    def steps(policy, kind):
+        schedule = Schedule(policy, data.model, 1000)
+        return [n for n in range(1000) if any(a.kind == kind for a in schedule.at(n).actions)]
+
+    assert steps(both, "highway") == steps(alone.policy, "highway") == list(range(1000))
+    assert steps(both, "freeze") == steps(other, "freeze") == list(range(100, 1000))
+    ours, theirs = steps(both, "periodic"), steps(other, "periodic")
+    assert ours[0] >= theirs[0] >= 100 and ours[-260:] == theirs[-260:]
+    assert len(ours) == pytest.approx(len(theirs), abs=6)

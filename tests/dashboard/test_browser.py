@@ -49,8 +49,8 @@ def figure(page, chart, expression):
 @pytest.mark.parametrize(
     ("run", "first_layer", "highway"),
     [
-        (1, "tokens", "4 residual joins"),
-        (4, "stem", "2 residual joins"),
+        (1, "tokens", "4 residual connections"),
+        (4, "stem", "2 residual connections"),
         (5, "embed", "time steps"),
     ],
 )

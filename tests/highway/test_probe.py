@@ -50,7 +50,7 @@ def test_a_run_of_five_steps_is_probed_and_stays_bit_identical(name):
     table = assert_unchanged(name)
     assert set(table.step) == {3}
     assert set(table.scope) == {"model", "branches", "layer"}
-    assert sentence().startswith("Highway-BP: k = ")
+    assert "Here k = " in sentence()
 
 
 @pytest.mark.parametrize("name", ["resnet", "gru"])

@@ -1,4 +1,4 @@
-"""How a run went: its time, and the course of what it logged."""
+"""How a run went: its time, and the curves of what it logged."""
 
 from __future__ import annotations
 
@@ -66,8 +66,9 @@ def applied_policy(data: RunData) -> Policy | None:
 
 
 def step_times(data: RunData) -> Floats:
-    """A run that skips pays for gradsift's work. One that does not is spared it, to be fair.
+    """Each step's time. A run with rules includes gradsift's own overhead, as its user pays that.
 
+    We subtract the overhead from any other run, so that a policy doesn't look faster than it is.
     The cold first step counts as an ordinary one, as do a plain run's traced steps: what tracing
     costs cannot all be measured.
     """

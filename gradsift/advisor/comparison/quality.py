@@ -14,6 +14,8 @@ from gradsift.records import Floats, Mode, RunData
 
 
 class Quality:
+    """Reads the metric that a comparison goes by from its runs, and when each reached a target."""
+
     def __init__(
         self,
         arms: Sequence[Sequence[RunData]],
@@ -36,24 +38,26 @@ class Quality:
             for run, logged in self._curves.items()
             if self.metric is not None
         }
-        courses = [name for name in shared if all(len(one[name].steps) > 1 for one in every)]
-        self.followed = next((name for name in (self.metric, "loss") if name in courses), None)
+        over_time = [name for name in shared if all(len(one[name].steps) > 1 for one in every)]
+        self.target_metric = next(
+            (name for name in (self.metric, "loss") if name in over_time), None
+        )
         # Times -1 where more is better, so that less always is.
-        self._sign = -1 if mode == "max" and self.followed == self.metric else 1
+        self._sign = -1 if mode == "max" and self.target_metric == self.metric else 1
         self.notes = []
-        if target is not None and self.followed != self.metric:
-            self.followed, target = None, None
-        if self.followed is None:
+        if target is not None and self.target_metric != self.metric:
+            self.target_metric, target = None, None
+        if self.target_metric is None:
             target = None
             if self.metric is not None:
                 self.notes.append(f"For the time to a target, log {self.metric} during training.")
         self.target = target
-        if target is None and self.followed is not None:
-            bests = [self._course(run)[1].min(initial=np.inf) for run in self._curves]
+        if target is None and self.target_metric is not None:
+            bests = [self._smoothed(run)[1].min(initial=np.inf) for run in self._curves]
             reached = [float(best) for best in bests if np.isfinite(best)]
             self.target = self._sign * max(reached) if reached else None
 
-    def added(self, found: Outcome, runs: Sequence[RunData]) -> Outcome:
+    def add_to(self, found: Outcome, runs: Sequence[RunData]) -> Outcome:
         if self.metric is None:
             return found
         times = [self._seconds_to_target(data.info.id) for data in runs]
@@ -75,18 +79,18 @@ class Quality:
         one, other = ([self._scores[run] for run in arm] for arm in ids)
         return difference(one, other, self._mode)
 
-    def overtaken(self, baseline: RunData, policy: Outcome) -> bool:
+    def baseline_was_ahead(self, baseline: RunData, policy: Outcome) -> bool:
         """Whether the baseline, stopped when the policy ended, was already better."""
-        if self.followed != self.metric or policy.quality is None:
+        if self.target_metric != self.metric or policy.quality is None:
             return False
-        seconds, values = self._course(baseline.info.id)
+        seconds, values = self._smoothed(baseline.info.id)
         so_far = values[seconds <= policy.seconds]
         return bool(len(so_far)) and not so_far[-1] >= self._sign * policy.quality
 
-    def _course(self, run: int) -> tuple[Floats, Floats]:
+    def _smoothed(self, run: int) -> tuple[Floats, Floats]:
         """Times and smoothed values, from the first whole window on: one batch can be lucky."""
-        assert self.followed is not None
-        curve = self._curves[run][self.followed]
+        assert self.target_metric is not None
+        curve = self._curves[run][self.target_metric]
         values = self._sign * curve.smoothed()
         whole = curve.steps >= min(curve.steps[0] + WINDOW - 1, curve.steps[-1])
         whole |= np.diff(curve.steps).min() >= WINDOW
@@ -96,7 +100,7 @@ class Quality:
     def _seconds_to_target(self, run: int) -> float | None:
         if self.target is None:
             return None
-        seconds, values = self._course(run)
+        seconds, values = self._smoothed(run)
         there = seconds[values <= self._sign * self.target]
         return float(there[0]) if len(there) else None
 

@@ -22,7 +22,10 @@ _NO_SAVING = 0.02
 
 @dataclass(frozen=True)
 class Comparison:
-    """`a` is the baseline and `b` the policy."""
+    """A policy's time and quality beside those of its baseline and its control.
+
+    `a` is the baseline and `b` the policy.
+    """
 
     a: Outcome
     b: Outcome
@@ -77,7 +80,7 @@ class Comparison:
 
 def control_steps(baselines: Sequence[RunData], runs: Sequence[RunData], steps: int) -> int:
     """How many of the baseline's `steps` fit in the policy's time."""
-    return max(2, min(steps, round(steps * statistics.fmean(_paces(baselines, runs)))))
+    return max(2, min(steps, round(steps * statistics.fmean(_time_ratios(baselines, runs)))))
 
 
 def compare(
@@ -93,8 +96,8 @@ def compare(
     """Each list has a run for each seed. `scores`, by run, replace the metric's logged values."""
     arms = [arm for arm in (baselines, runs, controls) if arm]
     quality = Quality(arms, metric, mode, target, scores)
-    a, b, *rest = (quality.added(outcome(*arm), arm) for arm in arms)
-    savings = [1 - pace for pace in _paces(baselines, runs)]
+    a, b, *rest = (quality.add_to(outcome(*arm), arm) for arm in arms)
+    savings = [1 - ratio for ratio in _time_ratios(baselines, runs)]
     saving = statistics.fmean(savings)
     against_baseline = quality.between(runs, baselines)
     against_control = quality.between(runs, controls)
@@ -107,12 +110,15 @@ def compare(
     elif against_control is not None:
         verdict, summary = judged(against_control, quality.metric)
     elif applied_policy(runs[0]) is None or a.steps != b.steps:
-        summary = "There is no verdict: that needs a baseline, then a policy for as many steps."
+        summary = (
+            "There is no verdict. That needs a baseline first, and then a run with a policy that "
+            "trained for as many steps."
+        )
     elif saving <= _NO_SAVING:  # The baseline is its own control.
         verdict, summary = judged(against_baseline, quality.metric)
     elif against_baseline.side >= 0:
         verdict, summary = "pays", "The policy pays: it is faster, and no worse than the baseline."
-    elif quality.overtaken(baselines[0], b):
+    elif quality.baseline_was_ahead(baselines[0], b):
         verdict = "loses"
         summary = "The policy loses to a shorter run: the baseline was ahead of it at equal time."
     else:
@@ -130,7 +136,7 @@ def compare(
         saving_deviation=statistics.stdev(savings) if len(savings) > 1 else None,
         predicted_saving=_predicted(baselines[0], runs[0]),
         metric=quality.metric,
-        target_metric=quality.followed,
+        target_metric=quality.target_metric,
         target=quality.target,
         against_baseline=against_baseline,
         against_control=against_control,
@@ -145,7 +151,7 @@ def compare(
     )
 
 
-def _paces(baselines: Sequence[RunData], runs: Sequence[RunData]) -> list[float]:
+def _time_ratios(baselines: Sequence[RunData], runs: Sequence[RunData]) -> list[float]:
     return [outcome(b).step_ms / outcome(a).step_ms for a, b in zip(baselines, runs, strict=True)]
 
 

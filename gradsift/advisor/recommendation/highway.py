@@ -14,6 +14,8 @@ from gradsift.policy.schema import FORMAT
 from gradsift.records import SCOPES, Level, Probe, RunData, some_of
 
 NOT_PROBED = "Highway-BP was not probed"
+#: Opens the advice, for a reader who has not met the method.
+DEFINITION = "Highway-BP is an approximate backward pass that gets more exact as its k rises."
 MIN_COSINE = 0.99
 # A layer's timing is trusted to this factor.
 _FASTER = 1.15
@@ -88,15 +90,18 @@ def advise(data: RunData, min_cosine: float = MIN_COSINE) -> HighwayAdvice:
     in_time = last.along == "time"
     rule = _rule(speeds, level if in_time else None, min_cosine)
 
-    unit = "time steps" if in_time else "residual joins"
+    unit = "time steps" if in_time else "residual connections"
+    goal = f"a cosine of {min_cosine:g} with the true gradient, through {last.length} {unit}"
     if level is None:
         tried = max(one.k or 0 for one in last.levels)
-        parts = [f"No k up to {tried} holds cosine {min_cosine:g} through {last.length} {unit}."]
+        parts = [f"No k up to {tried} reaches {goal}."]
     else:
         gamma = f" with γ = {level.gamma:g}" if level.gamma else ""
-        parts = [f"k = {k}{gamma} holds cosine {min_cosine:g} through {last.length} {unit}."]
+        parts = [f"Here k = {k}{gamma} reaches {goal}."]
     if now > before:
-        parts.append(f"It is still growing: step {probes[-2].step} needed {before}.")
+        parts.append(
+            f"The k that it needs is still growing: step {probes[-2].step} needed {before}."
+        )
     elif len(probes) == 1:
         parts.append(f"That is from step {last.step} alone, and k tends to grow in training.")
     speedup = devices = None
@@ -108,7 +113,7 @@ def advise(data: RunData, min_cosine: float = MIN_COSINE) -> HighwayAdvice:
     if speeds.layers:
         parts.append(_in_time(speeds, k if in_time else None, rule))
     return HighwayAdvice(
-        sentence=f"Highway-BP: {' '.join(parts)}",
+        sentence=" ".join([DEFINITION, *parts]),
         along=last.along,
         length=last.length,
         min_cosine=min_cosine,
@@ -130,7 +135,7 @@ def _rule(speeds: Speeds, level: Level | None, min_cosine: float) -> Highway | N
         return [layer for layer in speeds.layers if speeds.of_layers(k, [layer]) >= _FASTER]
 
     def timed(k: int | None) -> str:
-        return f"{speeds.of_layers(k, faster(k)):.1f} times as fast as stock"
+        return f"{speeds.of_layers(k, faster(k)):.1f} times as fast as PyTorch's own"
 
     def overall(k: int | None) -> float:
         return speeds.of_layers(k, taking=faster(k))
@@ -144,11 +149,14 @@ def _rule(speeds: Speeds, level: Level | None, min_cosine: float) -> Highway | N
                 gamma=level.gamma,
                 min_cosine=min_cosine,
                 max_k=max(held),
-                reason=f"It holds cosine {min_cosine:g}, and is {timed(level.k)}.",
+                reason=(
+                    f"At this k the gradient keeps a cosine of {min_cosine:g} with the true one, "
+                    f"and the layer is {timed(level.k)}."
+                ),
             )
     if not faster(None):
         return None
-    reason = f"It is {timed(None)}, and approximates nothing."
+    reason = f"This way the layer is {timed(None)}, and its gradients stay exact."
     return Highway(layers=_names(faster(None)), k="exact", reason=reason)
 
 
@@ -165,11 +173,11 @@ def _speed_in_words(speedup: float) -> str:
 
 def _in_depth(speedup: float, devices: int | None) -> str:
     beyond = (
-        "no number of devices would make it pay"
+        "more devices would not make it faster either"
         if devices is None
-        else f"it would pay from about {devices} devices"
+        else f"it would be faster from about {devices} devices"
     )
-    return f"It is {_speed_in_words(speedup)} here; {beyond} (a projection)."
+    return f"On this device it is {_speed_in_words(speedup)}; {beyond} (a projection)."
 
 
 def _in_time(speeds: Speeds, k: int | None, rule: Highway | None) -> str:
@@ -178,7 +186,7 @@ def _in_time(speeds: Speeds, k: int | None, rule: Highway | None) -> str:
         exact if k is None else f"{_speed_in_words(speeds.of_layers(k))} with k = {k}, and {exact}"
     )
     choice = "so it is not recommended" if rule is None else f"so use k: {rule.k}"
-    return f"Timed here against stock, {some_of(speeds.layers)} is {both}, {choice}."
+    return f"Timed against PyTorch's own layer, {some_of(speeds.layers)} is {both}, {choice}."
 
 
 def _why_none(data: RunData) -> str:

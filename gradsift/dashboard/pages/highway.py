@@ -7,7 +7,7 @@ from typing import Any
 from dash import html
 
 from gradsift.advisor.cost.highway_speed import Speeds
-from gradsift.advisor.recommendation.highway import MIN_COSINE, HighwayAdvice, advise
+from gradsift.advisor.recommendation.highway import DEFINITION, MIN_COSINE, HighwayAdvice, advise
 from gradsift.dashboard.figures import highway
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
@@ -57,7 +57,7 @@ def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
             [
                 builder.text(
                     "advice",
-                    *widgets.headline(advice.sentence.removeprefix("Highway-BP: ")),
+                    *widgets.headline(advice.sentence.removeprefix(f"{DEFINITION} ")),
                     kind="spaced",
                 ),
                 widgets.row(
