@@ -1,14 +1,17 @@
 import gc
 import os
+import signal
 import warnings
 
 import pytest
 import torch
 from hypothesis import settings
+from torch._dynamo.callback import callback_handler
 from torch.nn.modules import module as torch_module
 
 import gradsift
 from gradsift.advisor.cost.reliability import UNRELIABLE
+from gradsift.attach.compat import patches
 from tests import zoo
 from tests.timings import store_recorded_timings
 
@@ -20,12 +23,20 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("GRADSIFT_DB", None)
 
 
-def _tapped():
-    clip = torch.nn.utils
-    return torch.autograd.backward, clip.clip_grad_value_, clip.clip_grad._clip_grads_with_norm_
+def _patchable():
+    """All that a run may patch in one process, as it is now."""
+    fixed = [one for one in vars(patches).values() if isinstance(one, patches.FunctionPatch)]
+    found = {
+        f"{one.owner.__name__}.{one.name}": getattr(one.owner, one.name)
+        for one in (*fixed, *patches.CLIP_BY_NORM, *patches.collective_patches("DDP"))
+    }
+    return found | {
+        "GradScaler.scale": torch.amp.GradScaler.scale,
+        "_has_any_global_hook": torch_module._has_any_global_hook,
+    }
 
 
-_UNTAPPED = _tapped()
+_UNPATCHED = _patchable()
 
 
 def pytest_collection_finish():
@@ -45,7 +56,12 @@ def pytest_runtest_makereport(item):
     return report
 
 
-def _hooks_left(*optimizers):
+def _is_ours(function):
+    return getattr(function, "__module__", "").startswith("gradsift.")
+
+
+def _leftovers(*optimizers):
+    """What of a run is still in torch or in these optimizers."""
     tables = [
         torch_module._global_forward_pre_hooks,
         torch_module._global_forward_hooks,
@@ -53,17 +69,23 @@ def _hooks_left(*optimizers):
         *(optimizer._optimizer_step_pre_hooks for optimizer in optimizers),
         *(optimizer._optimizer_step_post_hooks for optimizer in optimizers),
     ]
-    return sum(map(len, tables)) + (_tapped() != _UNTAPPED)
+    return [
+        *(hook for table in tables for hook in table.values()),
+        *(name for name, now in _patchable().items() if now is not _UNPATCHED[name]),
+        *(patch.name for patch in patches._in_use),
+        *filter(_is_ours, callback_handler.start_callbacks + callback_handler.end_callbacks),
+        *filter(_is_ours, torch.overrides._get_current_function_mode_stack()),
+    ]
 
 
 @pytest.fixture
 def hooks_left():
-    return _hooks_left
+    return lambda *optimizers: len(_leftovers(*optimizers))
 
 
 @pytest.fixture(autouse=True)
 def tidy(tmp_path, monkeypatch):
-    """Each test has its own folder, leaves no hook, and fails on a warning that it did not expect.
+    """Each test has its own folder, leaves nothing on, and fails on a warning that it did not expect.
 
     A profiler that breaks only warns, so without that a test could pass with none attached.
     """
@@ -71,10 +93,13 @@ def tidy(tmp_path, monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", gradsift.GradsiftWarning)
         yield
+        ignored = [str(text) for how, text, *_ in warnings.filters if how == "ignore"]
     ours = [str(w.message) for w in caught if w.category is gradsift.GradsiftWarning]
     # Whether timings are noisy is up to the machine.
     assert [message for message in ours if not message.startswith(UNRELIABLE)] == []
-    assert _hooks_left() == 0
+    assert _leftovers() == []
+    assert not _is_ours(signal.getsignal(signal.SIGTERM))
+    assert not [one for one in ignored if "torch.compile" in one]
 
 
 @pytest.fixture

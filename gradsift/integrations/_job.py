@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, SupportsFloat
 
 from gradsift.attach.lifecycle.run import Run
@@ -50,6 +50,14 @@ class Job:
             except Exception as error:
                 self.end(error)
                 raise
+
+    def on_end(self, action: Callable[[], None]) -> None:
+        """Have this called when the run that has just started ends, in whatever way."""
+        assert self.run is not None
+        if self.run._closer.ended:
+            action()
+        else:
+            self.run._closer.finally_call.append(action)
 
     def log(self, **metrics: SupportsFloat) -> None:
         if self.run is not None:

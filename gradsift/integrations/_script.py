@@ -64,17 +64,15 @@ class Script:
         self._job = Job(self.policy, self.db, self.name, self.steps)
         self._job.start(model, optimizers, self.total_steps, self.start_step)
         assert self._job.run is not None
-        self._listener = self._job.run._target.error_handler.wrap(self._log_loss)
-        BACKWARD.listen(self._listener)
+        listener = self._job.run._target.error_handler.wrap(self._log_loss)
+        BACKWARD.listen(listener)
+        self._job.on_end(lambda: BACKWARD.stop(listener))
 
     def _log_loss(self, *args: Any, **kwargs: Any) -> None:
-        from gradsift.attach.compat.patches import BACKWARD
         from gradsift.attach.graph.ops import Backward
 
-        assert self._job is not None and self._job.run is not None
-        if self._job.run._closer.ended:
-            BACKWARD.stop(self._listener)
-        elif (loss := Backward.of(*args, **kwargs).loss()) is not None:
+        assert self._job is not None
+        if (loss := Backward.of(*args, **kwargs).loss()) is not None:
             self._job.log(loss=loss)
 
     def _give_up(self, error: Exception) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import io
 import json
 import weakref
@@ -41,7 +42,6 @@ class GradsiftCallback(TrainerCallback):
         steps: int = 1000,
     ) -> None:
         self._job = Job(policy, db, name, steps)
-        self._released: Any = None
         # The trainer tells no callback of an exception, so the run ends with the trainer.
         weakref.finalize(self, self._job.end, RuntimeError()).atexit = False
 
@@ -57,7 +57,7 @@ class GradsiftCallback(TrainerCallback):
         self._job.start(model, given["optimizer"], state.max_steps, state.global_step, saved)
         if self._job.policy is not None and self._job.policy.rules and _needlessly_forced(model):
             model.disable_input_require_grads()
-            self._released = model
+            self._job.on_end(functools.partial(_force_again, model))
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: Any, **given: Any
@@ -87,9 +87,12 @@ class GradsiftCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: Any, **given: Any
     ) -> None:
         self._job.end()
-        if self._released is not None:
-            self._released.enable_input_require_grads()
-            self._released = None
+
+
+def _force_again(model: Any) -> None:
+    # A later `train` has already done so, if it is what ends a run that an exception left open.
+    if not model._require_grads_hooks:
+        model.enable_input_require_grads()
 
 
 def _needlessly_forced(model: nn.Module) -> bool:

@@ -191,22 +191,32 @@ class ProfileRun(Run):
 
     def _on_ended(self, status: Status) -> None:
         self._statistics.release()
-        if status == "finished" and not self._broke:
-            try:
-                self._sum_up()
-            except Exception as error:  # The writer has reported any trouble with the store.
-                reraise_if_users(error)
-
-    def _sum_up(self) -> None:
-        if not isinstance(self._writer, Writer) or not self._writer.stored:
+        writer = self._writer
+        # A writer that has not stored everything tells of that itself.
+        if (
+            status != "finished"
+            or self._broke
+            or not (isinstance(writer, Writer) and writer.stored)
+        ):
             return
-        path, steps = self._writer.path, self._steps.current.step - self._watched.start
+        where = f"--db {shlex.quote(str(writer.path))}"
+        try:
+            self._print_summary(writer, where)
+        except Exception as error:
+            reraise_if_users(error)
+            warn(
+                f"Run {self.id} ({self.name}) is stored, but gradsift could not summarize it "
+                f"({type(error).__name__}: {error}). Training is not affected. "
+                f"To see the run: gradsift dashboard {where}"
+            )
+
+    def _print_summary(self, writer: Writer, where: str) -> None:
+        steps = self._steps.current.step - self._watched.start
         said = f"profiled {steps} steps as run {self.id} ({self.name})."
-        where = f"--db {shlex.quote(str(path))}"
         if steps > _USUAL_STEPS and steps * len(self._target.parameters) > _MOST_SUMMED_UP:
-            say(f"{said} For its verdict, run: gradsift report {where}")
+            say(f"{said} For its findings and advice, run: gradsift report {where}")
         else:
-            report = advisor.report(read_run(path, self.id))
+            report = advisor.report(read_run(writer.path, self.id))
             kinds = [finding.kind for finding in report.findings if finding.severity != "info"]
             say(f"{said} Look at these findings: {', '.join(kinds)}." if kinds else said)
             say(report.verdict)

@@ -235,3 +235,17 @@ def test_a_long_profile_is_not_read_back_into_the_training_process(monkeypatch, 
         said = capsys.readouterr().err
         assert f"profiled {steps} steps" in said
         assert ("gradsift report" in said, "Too few steps" in said) == (pointed, not pointed)
+
+
+@pytest.mark.parametrize("place", ["advisor.report", "profiler.run.read_run"])
+def test_a_summary_that_fails_is_one_warning_that_says_how_to_see_the_run(place, monkeypatch):
+    monkeypatch.setattr(f"gradsift.{place}", boom)
+    case, model, optimizer = zoo.start("mlp")
+    with (
+        pytest.warns(gradsift.GradsiftWarning, match="Run 1 .* is stored.*planted") as caught,
+        gradsift.profile(model, optimizer, steps=2),
+    ):
+        zoo.train(case, model, optimizer, 3)
+    [warning] = caught
+    assert "gradsift dashboard --db " in str(warning.message)
+    assert (gradsift.load().status, gradsift.load().steps) == ("finished", 2)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +9,11 @@ import torch
 from torch import nn
 from torch._dynamo.callback import callback_handler
 from torch._dynamo.eval_frame import OptimizedModule
+from torch.nn.modules import module as torch_module
 
 # torch's own handles count up from zero.
 _HOOK_KEY = -0x67726164
+_has_any_global_hook = torch_module._has_any_global_hook
 
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
@@ -27,31 +28,57 @@ def is_compiled(module: nn.Module) -> bool:
     )
 
 
-def set_global_hooks(enter: Callable[..., None], leave: Callable[..., Any]) -> None:
-    """Under a fixed key: compiled code that has seen the hooks is guarded on their keys."""
-    nn.modules.module._global_forward_pre_hooks[_HOOK_KEY] = enter
-    nn.modules.module._global_forward_hooks[_HOOK_KEY] = leave
-    nn.modules.module._global_forward_hooks_always_called[_HOOK_KEY] = True
-
-
-def clear_global_hooks() -> None:
-    nn.modules.module._global_forward_pre_hooks.pop(_HOOK_KEY, None)
-    nn.modules.module._global_forward_hooks.pop(_HOOK_KEY, None)
-    nn.modules.module._global_forward_hooks_always_called.pop(_HOOK_KEY, None)
-
-
-def around_compilation(before: Callable[..., None], after: Callable[..., None]) -> None:
-    """Have these called around each compilation. `torch.compiler.reset` forgets them."""
-    if before not in callback_handler.start_callbacks:
-        callback_handler.register_start_callback(before)
-        callback_handler.register_end_callback(after)
-
-
 def is_initialized(module: nn.Module) -> bool:
     """Whether `nn.Module.__init__` has run, without which it cannot list its parameters."""
     return "_modules" in vars(module)
 
 
-def silence_compile_warning() -> None:
-    """A compiled module warns of any global hook, which under -W error would end the run."""
-    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+class GlobalHooks:
+    """One forward pre-hook and one forward hook for every module, which `torch.compile` never sees.
+
+    Compiled in, the hooks would cost a recompilation when they come off, so they are hidden while
+    Dynamo compiles. A compiled module also warns of any global hook, which under `-W error` would
+    end the run. No warnings filter can be relied on against that, as the user's own filters and
+    `catch_warnings` blocks override it, so torch's check is made to overlook these hooks instead.
+    """
+
+    def __init__(self, enter: Callable[..., None], leave: Callable[..., Any]) -> None:
+        self._hooks: list[tuple[dict[int, Any], Any]] = [
+            (torch_module._global_forward_pre_hooks, enter),
+            (torch_module._global_forward_hooks, leave),
+            (torch_module._global_forward_hooks_always_called, True),
+        ]
+
+    def install(self) -> None:
+        # `torch.compiler.reset` may have forgotten them.
+        if self._hide not in callback_handler.start_callbacks:
+            callback_handler.register_start_callback(self._hide)
+            callback_handler.register_end_callback(self._show)
+        self._show()
+
+    def remove(self) -> None:
+        self._hide()
+        if self._hide in callback_handler.start_callbacks:
+            callback_handler.remove_start_callback(self._hide)
+            callback_handler.remove_end_callback(self._show)
+
+    def _show(self, *_: object) -> None:
+        """Under a fixed key: compiled code that has seen the hooks is guarded on their keys."""
+        torch_module._has_any_global_hook = _has_other_global_hook
+        for table, hook in self._hooks:
+            table[_HOOK_KEY] = hook
+
+    def _hide(self, *_: object) -> None:
+        for table, _hook in self._hooks:
+            table.pop(_HOOK_KEY, None)
+        torch_module._has_any_global_hook = _has_any_global_hook
+
+
+def _has_other_global_hook() -> bool:
+    tables = (
+        torch_module._global_backward_pre_hooks,
+        torch_module._global_backward_hooks,
+        torch_module._global_forward_pre_hooks,
+        torch_module._global_forward_hooks,
+    )
+    return any(key != _HOOK_KEY for table in tables for key in table)

@@ -24,6 +24,7 @@ _LINEAR = re.compile(
     r"(Addmm|Mm|Bmm|Convolution|T|Transpose|Permute|View|UnsafeView|Reshape\w*|Expand|Clone|ToCopy"
     r"|Mul|NativeDropout)Backward"
 )
+_KEEPS_FACTOR = re.compile(r"(Add|Sub|Mul|Div|Neg|Sum|Mean|ToCopy|Stack|View|Squeeze)Backward")
 
 
 def is_heavy(name: str) -> bool:
@@ -34,6 +35,11 @@ def is_heavy(name: str) -> bool:
 def is_linear(name: str) -> bool:
     """Whether it can be part of a linear layer, with its reshaping, casts and dropout."""
     return _LINEAR.match(name) is not None
+
+
+def keeps_factor(name: str) -> bool:
+    """Whether it is arithmetic by which a loop combines or reweights losses that it has scaled."""
+    return _KEEPS_FACTOR.match(name) is not None
 
 
 def is_embedding(name: str) -> bool:

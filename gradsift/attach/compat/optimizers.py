@@ -6,10 +6,15 @@ import inspect
 from typing import Any
 
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from gradsift.attach.compat import node_names
+from gradsift.attach.compat.tensors import tensors_in
+
 _STEP_WRAPPER = inspect.unwrap(Optimizer.profile_hook_step)(lambda: None).__code__
+_SCALE = "gradsift.loss_scale"
 
 
 def takes_step_hooks(optimizer: object) -> bool:
@@ -37,12 +42,27 @@ def run_last(handle: RemovableHandle) -> None:
         hooks.move_to_end(handle.id)
 
 
+def mark_scaled(result: Any, scaler: GradScaler, *_: Any, **__: Any) -> None:
+    """Note the scaler's factor on the nodes of what its `scale` returned, for `loss_scale`."""
+    if scaler.is_enabled():
+        for tensor in tensors_in(result):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.metadata[_SCALE] = scaler._scale  # type: ignore[index]
+
+
 def loss_scale(root: Tensor) -> Tensor | None:
-    """The constant that a loss was last multiplied by, as a gradient scaler's is."""
+    """The factor that a gradient scaler put on a loss, which may since have been divided or summed.
+
+    No other factor counts: in a graph, a scaler's looks like any weight on the loss.
+    """
     node: Any = root.grad_fn
-    if node is None or node.name() != "MulBackward0" or node.next_functions[1][0] is not None:
-        return None
-    return node._saved_other
+    while node is not None:
+        if (scale := node.metadata.get(_SCALE)) is not None:
+            return scale
+        if not node_names.keeps_factor(node.name()):
+            break
+        node = next((below for below, _ in node.next_functions if below is not None), None)
+    return None
 
 
 def overflow_flag(optimizer: Optimizer) -> Tensor | None:

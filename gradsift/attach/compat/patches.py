@@ -7,11 +7,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import threading
+import weakref
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from gradsift.attach.compat import engines
@@ -19,48 +24,105 @@ from gradsift.records import Engine
 
 #: Gets a call's arguments before it starts. What it returns is called when the call ends.
 Listener = Callable[..., Callable[[], None] | None]
+#: Gets a call's result, and then its arguments.
+ResultListener = Callable[..., None]
+
+_in_use: dict[FunctionPatch, None] = {}
+
+
+class _Running(threading.local):
+    """Which of a patch's wrappers this thread entered last and is still in, or 0 for none."""
+
+    number = 0
 
 
 class FunctionPatch:
+    """Tells listeners of each call of a function, by wrapping it for as long as there are any.
+
+    Another library may patch the same function. Nothing shows whether its replacement calls ours,
+    so we wrap that one too, and only the newest of our wrappers that a call passes through speaks.
+    """
+
     def __init__(self, owner: Any, name: str) -> None:
-        self._owner = owner
-        self._name = name
+        self.owner = owner
+        self.name = name
         self._listeners: list[Listener] = []
-        self._wrapper: Any = None
-        self._inherited = name not in vars(owner)
+        self._result_listeners: list[ResultListener] = []
+        # Each wrapper that is still held somewhere, and whether it hides an inherited method.
+        self._wrappers: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self._numbers = itertools.count(1)
+        self._running = _Running()
+
+    @property
+    def installed(self) -> bool:
+        """Whether a call of the function goes straight to one of our wrappers."""
+        current = getattr(self.owner, self.name, None)
+        return isinstance(current, FunctionType) and current in self._wrappers
 
     def listen(self, listener: Listener) -> None:
         self._listeners.append(listener)
-        if self._wrapper is None and hasattr(self._owner, self._name):
-            self._wrapper = self._wrap(getattr(self._owner, self._name))
-            setattr(self._owner, self._name, self._wrapper)
+        self._install()
 
-    def stop(self, listener: Listener) -> None:
-        with contextlib.suppress(ValueError):
-            self._listeners.remove(listener)
-        # If another library has wrapped ours since, ours stays under it and does nothing.
-        outermost = self._wrapper is not None and getattr(self._owner, self._name) is self._wrapper
-        if outermost and not self._listeners:
-            if self._inherited:
-                delattr(self._owner, self._name)
-            else:
-                setattr(self._owner, self._name, self._wrapper.__wrapped__)
-            self._wrapper = None
+    def listen_to_results(self, listener: ResultListener) -> None:
+        self._result_listeners.append(listener)
+        self._install()
 
-    def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def stop(self, listener: Listener | ResultListener) -> None:
+        self._listeners = [one for one in self._listeners if one != listener]
+        self._result_listeners = [one for one in self._result_listeners if one != listener]
+        if not self._listeners and not self._result_listeners:
+            self._uninstall()
+
+    def _install(self) -> None:
+        _in_use[self] = None
+        if not self.installed and hasattr(self.owner, self.name):
+            wrapper = self._wrap(getattr(self.owner, self.name), next(self._numbers))
+            self._wrappers[wrapper] = self.name not in vars(self.owner)
+            setattr(self.owner, self.name, wrapper)
+
+    def _uninstall(self) -> None:
+        """A wrapper that another library has wrapped has to stay, and only passes calls on."""
+        _in_use.pop(self, None)
+        while self.installed:
+            wrapper = getattr(self.owner, self.name)
+            if self._wrappers[wrapper]:
+                delattr(self.owner, self.name)
+                return
+            setattr(self.owner, self.name, wrapper.__wrapped__)
+
+    def _wrap(self, original: Callable[..., Any], number: int) -> Callable[..., Any]:
+        running = self._running
+
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def tell(*args: Any, **kwargs: Any) -> Any:
-            with contextlib.ExitStack() as endings:
-                for listener in tuple(self._listeners):
-                    if (ending := listener(*args, **kwargs)) is not None:
-                        endings.callback(ending)
-                return original(*args, **kwargs)
+            if self not in _in_use:  # Another library has put this wrapper back, or kept it.
+                self._uninstall()
+            # A newer wrapper has told of this call. A nested call starts at the newest again.
+            outer, running.number = running.number, number
+            silent = outer > number
+            try:
+                with contextlib.ExitStack() as endings:
+                    for listener in () if silent else tuple(self._listeners):
+                        if (ending := listener(*args, **kwargs)) is not None:
+                            endings.callback(ending)
+                    result = original(*args, **kwargs)
+                for on_result in () if silent else tuple(self._result_listeners):
+                    on_result(result, *args, **kwargs)
+                return result
+            finally:
+                running.number = outer
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return (original if torch.compiler.is_compiling() else tell)(*args, **kwargs)
 
         return wrapper
+
+
+def reinstall() -> None:
+    """Put back each patch that is listened to, if another library has replaced it."""
+    for patch in tuple(_in_use):
+        patch._install()
 
 
 # Module backward hooks would change gradients' bits and fail on in-place operations, and by the
@@ -81,7 +143,16 @@ DESTROY_PROCESS_GROUP = FunctionPatch(torch.distributed, "destroy_process_group"
 OPTIMIZER_INIT = FunctionPatch(Optimizer, "__init__")
 
 
-@functools.cache
+# One patch for each method, which overlapping runs share.
+_method_patch = functools.cache(FunctionPatch)
+
+
 def collective_patches(engine: Engine) -> list[FunctionPatch]:
     """Made on demand, as FSDP2 is slow to import."""
-    return [FunctionPatch(owner, name) for owner, name in engines.collective_calls(engine)]
+    return [_method_patch(owner, name) for owner, name in engines.collective_calls(engine)]
+
+
+def scaler_patches(kind: type[GradScaler] = GradScaler) -> list[FunctionPatch]:
+    """`GradScaler.scale`, and the same method of each subclass that has its own, as FSDP's has."""
+    own = [_method_patch(kind, "scale")] if "scale" in vars(kind) else []
+    return own + [patch for child in kind.__subclasses__() for patch in scaler_patches(child)]

@@ -49,8 +49,10 @@ class Backward(NamedTuple):
         ):
             return None
         loss, scale = self.roots[0].detach(), loss_scale(self.roots[0])
-        # The factor may be the loop's own -1, or a 0 that voids a batch.
-        return loss if scale is None else loss / scale.abs().masked_fill(scale == 0, 1)
+        if scale is None:
+            return loss
+        # A scaler that overflows again and again halves its factor down to 0.
+        return loss / scale.masked_fill(scale == 0, 1).to(loss.device, non_blocking=loss.is_cuda)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gradsift.attach.compat import autograd
+from gradsift.attach.compat import autograd, patches
+from gradsift.attach.compat.optimizers import mark_scaled
 from gradsift.attach.compat.patches import BACKWARD
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.distributed.comm_timer import CommTimer
@@ -66,6 +67,10 @@ class LoopHooks:
         ]
         self._backward_listener = target.error_handler.wrap(self._begin_backward)
         BACKWARD.listen(self._backward_listener)
+        self._scaler_listener = target.error_handler.wrap(mark_scaled)
+        self._scaler_patches = patches.scaler_patches()
+        for patch in self._scaler_patches:
+            patch.listen_to_results(self._scaler_listener)
 
     def pause(self) -> None:
         """Between two steps: ignore backward passes while another run trains in this process."""
@@ -83,6 +88,8 @@ class LoopHooks:
     def remove(self) -> None:
         self.remove_from_optimizers()
         self.pause()
+        for patch in self._scaler_patches:
+            patch.stop(self._scaler_listener)
         self.comm_timer.remove()
         self._error_handler.remove_all()
 
@@ -128,6 +135,7 @@ class LoopHooks:
 
     def _end_update(self, optimizer: int) -> None:
         stopped = self._steps.stop_timer(optimizer)
+        patches.reinstall()
         self._callbacks.after_update(optimizer, self._steps.step_of(optimizer))
         self._steps.count_update(optimizer, stopped)
         if self._steps.previous_is_complete:

@@ -14,11 +14,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradsift.attach.compat.modules import around_compilation, clear_global_hooks, set_global_hooks
+from gradsift.attach.compat.modules import (
+    GlobalHooks,
+)
 
 
 @dataclass(eq=False)
 class ModuleListener:
+    """A pair of functions to call before and after every module call, from `start` to `stop`."""
+
     enter: Callable[[nn.Module], None] | None = None
     #: Also called when the module raised. A result other than None replaces the output.
     leave: Callable[[nn.Module, Any], Any] | None = None
@@ -30,27 +34,16 @@ class ModuleListener:
     def start(self) -> None:
         if self not in _listeners:
             _listeners.append(self)
-            # Compiled in, the hooks would cost a recompilation when they come off.
-            around_compilation(_hide, _show)
-            _show()
+            _global_hooks.install()
 
     def stop(self) -> None:
         if self in _listeners:
             _listeners.remove(self)
         if not _listeners:
-            _hide()
+            _global_hooks.remove()
 
 
 _listeners: list[ModuleListener] = []
-
-
-def _show(*_: object) -> None:
-    if _listeners:
-        set_global_hooks(_on_enter, _on_leave)
-
-
-def _hide(*_: object) -> None:
-    clear_global_hooks()
 
 
 def _on_enter(module: nn.Module, args: Any) -> None:
@@ -88,3 +81,6 @@ def _tell_leave(module: nn.Module, output: Any) -> Any:
             replaced = listener.leave(module, output)
             output = output if replaced is None else replaced
     return output
+
+
+_global_hooks = GlobalHooks(_on_enter, _on_leave)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Self, SupportsFloat
 
-from gradsift.attach.compat.modules import silence_compile_warning
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.distributed.channel import RankChannel
 from gradsift.attach.distributed.gatherer import StepGatherer
@@ -65,7 +64,6 @@ class Run:
         self._runner = HookRunner(
             target.error_handler, clock, self._steps, self._closer, self._on_error
         )
-        silence_compile_warning()
         self._loop = LoopHooks(
             target,
             clock,
