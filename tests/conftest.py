@@ -85,7 +85,7 @@ def hooks_left():
 
 @pytest.fixture(autouse=True)
 def tidy(tmp_path, monkeypatch):
-    """Each test has its own folder, leaves nothing on, and fails on a warning that it did not expect.
+    """Each test has its own folder, leaves nothing behind, and fails on an unexpected warning.
 
     A profiler that breaks only warns, so without that a test could pass with none attached.
     """

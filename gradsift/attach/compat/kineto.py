@@ -17,7 +17,6 @@ import torch
 NODE_PREFIX = "autograd::engine::evaluate_function: "
 #: The private operators whose work is counted, without `aten::`.
 SOFTMAX_BACKWARD, LOG_SOFTMAX_BACKWARD = "_softmax_backward_data", "_log_softmax_backward_data"
-ATTENTION_PREFIX = "_scaled_dot_product"
 
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
 _DTYPES = {
@@ -26,6 +25,10 @@ _DTYPES = {
     "c10::Half": torch.float16,
     "c10::BFloat16": torch.bfloat16,
 }
+
+
+def is_attention_backward(operator: str) -> bool:
+    return operator.startswith("_scaled_dot_product") and operator.endswith("_backward")
 
 
 def start_profiler(on_cuda: bool) -> Any:

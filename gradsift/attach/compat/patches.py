@@ -152,7 +152,7 @@ def collective_patches(engine: Engine) -> list[FunctionPatch]:
     return [_method_patch(owner, name) for owner, name in engines.collective_calls(engine)]
 
 
-def scaler_patches(kind: type[GradScaler] = GradScaler) -> list[FunctionPatch]:
+def scaler_patches(kind: Any = GradScaler) -> list[FunctionPatch]:
     """`GradScaler.scale`, and the same method of each subclass that has its own, as FSDP's has."""
     own = [_method_patch(kind, "scale")] if "scale" in vars(kind) else []
     return own + [patch for child in kind.__subclasses__() for patch in scaler_patches(child)]

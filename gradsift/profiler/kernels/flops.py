@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from gradsift.attach.compat.kineto import (
-    ATTENTION_PREFIX,
+    is_attention_backward,
     LOG_SOFTMAX_BACKWARD,
     SOFTMAX_BACKWARD,
     Event,
@@ -56,7 +56,7 @@ def work(event: Event) -> tuple[float, float] | None:
         return each * (to_image + to_weight), read + (
             to_image * image + to_weight * weight
         ) * element
-    if name.startswith(ATTENTION_PREFIX) and name.endswith("_backward"):
+    if is_attention_backward(name):
         # Five products: the scores again, and the gradients of scores, queries, keys and values.
         written = sum(map(math.prod, shapes[1:4])) * element
         return 10 * math.prod(shapes[1]) * shapes[2][-2], read + written

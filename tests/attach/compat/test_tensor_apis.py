@@ -1,0 +1,54 @@
+"""What gradsift assumes of the private parts of tensors, and of ATen's operators."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from gradsift.attach.compat import tensors
+from tests.attach.compat.naming import uses
+
+
+@uses("_base")
+def test_a_view_has_its_base():
+    x = torch.ones(4)
+    assert tensors.view_base(x.view(2, 2)) is x and tensors.view_base(x) is None
+
+
+@uses("_pytree.tree_leaves", "_pytree.tree_map_only")
+def test_tensors_are_found_and_detached_in_any_nesting():
+    x = torch.ones(1, requires_grad=True)
+    nested = {"a": (x, None), "b": [3]}
+    assert [one is x for one in tensors.tensors_in(nested)] == [True]
+    detached = tensors.detached(nested)
+    assert detached == nested and not detached["a"][0].requires_grad
+
+
+@uses("_foreach_norm")
+def test_many_norms_in_a_wider_type():
+    found = tensors.foreach_norm([torch.tensor([3.0, 4.0]), torch.ones(4)], torch.float64)
+    assert (found.tolist(), found.dtype) == ([5, 2], torch.float64)
+
+
+@uses("_are_functorch_transforms_active")
+def test_no_tensor_is_plain_under_torch_func():
+    x, seen = torch.ones(()), []
+    torch.func.grad(lambda y: seen.append(tensors.is_plain(x)) or y.sin())(x)
+    assert (seen, tensors.is_plain(x)) == ([False], True)
+
+
+@pytest.mark.parametrize("name", ["sigmoid_backward", "tanh_backward"])
+def test_a_slope_is_taken_from_the_output(name):
+    x, gradient, found = torch.randn(3, requires_grad=True), torch.randn(3), torch.empty(3)
+    y = getattr(x, name.removesuffix("_backward"))()
+    getattr(tensors, name)(gradient, y.detach(), grad_input=found)
+    torch.testing.assert_close(found, torch.autograd.grad(y, x, gradient)[0])
+
+
+@uses("convolution_backward")
+def test_a_convolutions_gradients_can_be_had_apart():
+    x, weight = torch.randn(1, 2, 5), torch.randn(3, 2, 2, requires_grad=True)
+    y = F.conv1d(x, weight)
+    options = (None, [1], [0], [1], False, [0], 1, [False, True, False])
+    to_x, to_weight, _ = tensors.convolution_backward(y, x, weight, *options)
+    assert to_x is None
+    torch.testing.assert_close(to_weight, torch.autograd.grad(y, weight, y)[0])
