@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from gradsift.attach.compat.kineto import (
-    is_attention_backward,
     LOG_SOFTMAX_BACKWARD,
     SOFTMAX_BACKWARD,
     Event,
+    is_attention_backward,
 )
 
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
