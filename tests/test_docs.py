@@ -1,6 +1,8 @@
 """The README and the docs: every snippet runs, every command exists, every link leads somewhere."""
 
+import json
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -21,7 +23,7 @@ from tests import zoo
 from tests.command import cli
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 COMMANDS = typer.main.get_command(app).commands
 STEPS = 30
@@ -33,9 +35,11 @@ NOT_RUN = {
     "apt-get": "it installs from the network",
     "docker": "it needs a container engine",
     "export": "it points at a database server",
-    "python": "a benchmark takes minutes, and other tests run the examples",
+    "python": "a benchmark takes minutes, and other tests run the slower examples",
     "torchrun": "the tests of many processes start their own",
 }
+#: The README's example of a faulty run. It is quick, so it does run here.
+FAULTY_RUN = "examples/diagnose.py"
 #: These serve until Ctrl-C, so here they are only parsed. Other tests start them.
 SERVERS = {"dashboard", "demo"}
 #: Python that needs a process group is only compiled.
@@ -136,6 +140,8 @@ def run_shell(text):
         words = list(dropwhile(re.compile(r"\w+=").match, shlex.split(line, comments=True)))
         if words[:1] == ["gradsift"]:
             run_gradsift(words[1:])
+        elif words == ["python", FAULTY_RUN]:
+            runpy.run_path(ROOT / FAULTY_RUN)
         elif words:
             assert words[0] in NOT_RUN, f"Run {line!r} here, or say in NOT_RUN why not."
             check_mention(words)
@@ -201,4 +207,14 @@ def test_a_pages_links_lead_somewhere(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in text_of(PAGES[0])] == []
+    paths = [page.relative_to(ROOT).as_posix() for page in PAGES[1:]]
+    assert [path for path in paths if f"({path})" not in text_of(PAGES[0])] == []
+
+
+def test_the_readme_shows_what_the_report_says_of_the_faulty_run():
+    run_shell(f"python {FAULTY_RUN}")
+    findings = json.loads(cli("report", "--json"))["findings"]
+    problems = [(one["kind"], one["layers"]) for one in findings if one["severity"] != "info"]
+    assert problems == [("not_in_optimizer", ["head"])]
+    shown = next(code for language, code in FENCE.findall(text_of(PAGES[0])) if language == "text")
+    assert " ".join(shown.split()) in " ".join(cli("report").split())

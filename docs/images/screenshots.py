@@ -1,4 +1,4 @@
-"""Redraws docs/images from a dashboard that `make demo` is serving on a new database."""
+"""Redraws the pictures here from a dashboard that `make demo` is serving on a new database."""
 
 import shutil
 import sys
@@ -27,5 +27,5 @@ with sync_playwright() as playwright:
         page.goto(address + path, wait_until="networkidle")
         page.locator(".sheet").wait_for()
         expect(page.locator(".chart:not(:has(.main-svg))")).to_have_count(0, timeout=30_000)
-        page.screenshot(path=Path(__file__).with_name("images") / f"{name}.png")
+        page.screenshot(path=Path(__file__).with_name(f"{name}.png"))
         page.close()
