@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Script:
+    """A training script, and the options of `gradsift run` that say what to attach to it."""
+
     file: Path
     arguments: Sequence[str]
     policy: Policy | None
@@ -98,6 +100,8 @@ def _after_import(name: str, action: Callable[[], None]) -> None:
         return
 
     class Waiting(importlib.abc.MetaPathFinder):
+        """Lets the other finders find the module, and calls `action` once it has loaded."""
+
         def find_spec(
             self, fullname: str, *_: Any, **__: Any
         ) -> importlib.machinery.ModuleSpec | None:
