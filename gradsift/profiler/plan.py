@@ -35,6 +35,8 @@ class Depth(enum.IntEnum):
 
 
 class Tracing(enum.Enum):
+    """What a traced step records."""
+
     #: Execution order and branches, with no times: the first step is a cold one.
     STRUCTURE = enum.auto()
     TIMINGS = enum.auto()
@@ -42,6 +44,8 @@ class Tracing(enum.Enum):
 
 
 class Plan:
+    """Decides what each step of a profile measures, and measures less often if that is costly."""
+
     def __init__(self, detail: Detail, steps: int, *, may_thin: bool = True) -> None:
         self._detail = detail
         self._may_thin = may_thin and detail == "standard"

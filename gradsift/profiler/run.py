@@ -20,9 +20,9 @@ from gradsift.errors import GradsiftError, say, warn, whole_number
 from gradsift.profiler.machine import PageFaultCounter, unfused
 from gradsift.profiler.plan import Detail, Plan
 from gradsift.profiler.probes.probed_step import ProbedStep
-from gradsift.profiler.statistics.clipping import Clips
-from gradsift.profiler.statistics.collector import Statistics
-from gradsift.profiler.statistics.pretrained import with_history
+from gradsift.profiler.statistics.clipping import ClipRecorder
+from gradsift.profiler.statistics.collector import StatisticsCollector
+from gradsift.profiler.statistics.pretrained import with_trained_flags
 from gradsift.profiler.timing.step_tracer import StepTracer
 from gradsift.records import Status, Step
 from gradsift.store import Location, Writer, read_run
@@ -76,6 +76,8 @@ class _StopError(Exception):
 
 
 class ProfileRun(Run):
+    """A run that measures training and leaves it unchanged."""
+
     def __init__(
         self,
         target: Target,
@@ -100,10 +102,10 @@ class ProfileRun(Run):
         self._probed: ProbedStep | None = None
         self._broke = False
         self._described = False
-        self._statistics = Statistics(target, self._clock, channel, exact=self._full)
+        self._statistics = StatisticsCollector(target, self._clock, channel, exact=self._full)
         self._tracer = StepTracer(target, self._clock, writer, probes=probes)
         self._faults = PageFaultCounter()
-        self._clips = Clips(target, self._clock, channel, self._runner.call)
+        self._clips = ClipRecorder(target, self._clock, channel, self._runner.call)
         self._runner.call(self._start)
 
     def _start(self) -> None:
@@ -155,7 +157,7 @@ class ProfileRun(Run):
             # Lazy parameters have their sizes by now, and the model may have moved.
             model = self._tracer.model or self._target.describe()
             model = dataclasses.replace(model, unfused=unfused(self._target))
-            self._writer.put(with_history(model, self._target))
+            self._writer.put(with_trained_flags(model, self._target))
             self._writer.set_device(self._target.device_name())
             self._described = True
         if pending.step + 1 in self._watched:

@@ -132,13 +132,13 @@ def boom(*args, **kwargs):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (collector.Statistics, "before_update"),
-        (collector.Statistics, "after_update"),
+        (collector.StatisticsCollector, "before_update"),
+        (collector.StatisticsCollector, "after_update"),
         (calls.ModuleCalls, "_leave"),
         (branch_effects.BranchEffects, "found"),
         (branch_effects.BranchEffects, "watch"),
         (kernel_step, "operators"),
-        (collector.Statistics, "_store"),
+        (collector.StatisticsCollector, "_store"),
         (tensors.Sampler, "take"),
         (clock.Timeline, "switch"),
     ],
@@ -158,7 +158,7 @@ def test_a_bug_of_ours_is_one_warning_and_training_goes_on(owner, name, monkeypa
 
 
 def test_warnings_as_errors_do_not_end_training(monkeypatch, capsys):
-    monkeypatch.setattr(collector.Statistics, "before_update", boom)
+    monkeypatch.setattr(collector.StatisticsCollector, "before_update", boom)
     case, model, optimizer = zoo.start("mlp")
     with warnings.catch_warnings(), gradsift.profile(model, optimizer):
         warnings.simplefilter("error")

@@ -22,6 +22,8 @@ _FSDP = "torch.distributed.fsdp._fully_shard"
 
 @dataclass(frozen=True)
 class Parallelism:
+    """How a model is trained across several processes."""
+
     engine: Engine
     #: Global ranks. The first stores the run.
     ranks: tuple[int, ...]

@@ -60,6 +60,8 @@ def _spare_forks() -> None:
 
 
 class Event(NamedTuple):
+    """An operator call or a device kernel that torch's profiler recorded."""
+
     name: str
     id: int
     #: The id of the operator that started a device kernel, or 0.

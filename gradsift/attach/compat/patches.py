@@ -40,7 +40,7 @@ class FunctionPatch:
     """Tells listeners of each call of a function, by wrapping it for as long as there are any.
 
     Another library may patch the same function. Nothing shows whether its replacement calls ours,
-    so we wrap that one too, and only the newest of our wrappers that a call passes through speaks.
+    so we wrap that one too, and only the newest of our wrappers in a call tells the listeners.
     """
 
     def __init__(self, owner: Any, name: str) -> None:

@@ -17,6 +17,8 @@ from torch import Tensor
 
 
 class Stamp(NamedTuple):
+    """A moment on the host, with a CUDA event for the same moment on the device."""
+
     host: float
     event: Any = None
 
@@ -37,6 +39,8 @@ class Stamp(NamedTuple):
 
 
 class Clock:
+    """Takes time stamps on the model's device, and copies tensors from it to the host."""
+
     def __init__(self, anchor: Tensor) -> None:
         # A parameter rather than its device: the model may be moved after we attach.
         self._anchor = anchor

@@ -20,12 +20,16 @@ _MOST_BEHIND = 20
 
 
 class _Report(NamedTuple):
+    """What one rank sends the first rank about one step."""
+
     own_s: float
     waited_s: float
     rank_parts: list[RankPart | None]
 
 
 class StepGatherer:
+    """Brings the other ranks' times and values for each step to the first rank."""
+
     def __init__(self, channel: RankChannel) -> None:
         #: Whether a rank has fallen silent. From then on nothing is relayed.
         self.broken = False

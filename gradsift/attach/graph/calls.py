@@ -23,6 +23,8 @@ FORWARD, RECOMPUTE = "forward", "recompute"
 
 @dataclass
 class Call:
+    """One call of one of the model's modules."""
+
     module: int
     #: Autograd's sequence number when the call began.
     first: int
@@ -34,6 +36,8 @@ class Call:
 
 
 class ModuleCalls:
+    """Records module calls until `remove`, and tells which module made each autograd node."""
+
     def __init__(self, target: Target, timeline: Timeline | None = None) -> None:
         self.calls: list[Call] = []
         self._target = target

@@ -57,6 +57,8 @@ class Backward(NamedTuple):
 
 @dataclass(frozen=True)
 class Op:
+    """One autograd node as plain data, which keeps no tensor alive."""
+
     name: str
     #: The order in which the forward pass made it. None for a leaf tensor's accumulator.
     sequence: int | None

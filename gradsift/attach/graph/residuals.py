@@ -31,6 +31,8 @@ class Join:
 
 @dataclass(frozen=True)
 class Residual:
+    """A residual connection whose branch can be dropped from the backward pass."""
+
     join: int
     #: The module whose output can be detached to drop the branch, and that output's op.
     module: int
@@ -42,6 +44,8 @@ class Residual:
 
 @dataclass(frozen=True)
 class _Side:
+    """One of the two paths between a residual add and its fork."""
+
     #: The join's slot that leads into it.
     slot: int
     #: Its ops that depend on the fork.

@@ -15,7 +15,7 @@ from gradsift.attach.model.target import Target
 
 
 class Clip(NamedTuple):
-    """One call. It bites if `size` is over `limit`."""
+    """One call. It changes the gradients if `size` is over `limit`."""
 
     size: Tensor
     limit: float | Tensor

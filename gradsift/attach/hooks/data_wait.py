@@ -20,6 +20,8 @@ from gradsift.attach.model.target import Target
 
 @dataclass
 class DataWait:
+    """The time before one training forward pass, with any evaluation in it."""
+
     opened: Stamp
     #: The start of the first evaluation pass, and the end of the last.
     evaluation: list[Stamp] = field(default_factory=list)
@@ -36,6 +38,8 @@ class DataWait:
 
 
 class DataWaitTimer:
+    """Times each wait for data, by listening for the module call that ends it."""
+
     def __init__(self, target: Target, clock: Clock) -> None:
         self._target = target
         self._clock = clock

@@ -24,7 +24,9 @@ class RankPart(NamedTuple):
 
 @dataclass
 class PendingStep:
-    #: Provisional while an earlier draft may yet turn out to have overflowed.
+    """Collects what is measured during one step, until `record` turns it into a `StepRecord`."""
+
+    #: Provisional while an earlier step may yet turn out to have overflowed.
     step: int
     started: Stamp
     ended: Stamp | None = None

@@ -19,6 +19,8 @@ _FUSED_BY_HEAD = ("query_key_value",)
 
 @dataclass(frozen=True)
 class Attention:
+    """An attention layer, and the layout of the weight that holds its heads' queries."""
+
     module: int
     heads: int
     #: The parameter that holds the query projection.

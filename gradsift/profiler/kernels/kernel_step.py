@@ -24,6 +24,8 @@ from gradsift.records import Kernel
 
 @dataclass
 class _Operator:
+    """One operator call of the backward pass, with the kernels that it ran."""
+
     event: Event
     #: The autograd node that it ran under.
     node: Event | None
@@ -78,6 +80,8 @@ def _rows(operator: _Operator) -> Iterator[tuple[str, int, tuple[float, float] |
 
 
 class KernelStep:
+    """Runs torch's profiler during one step's backward passes, and groups the kernels by layer."""
+
     def __init__(self, target: Target, clock: Clock) -> None:
         self.calls = ModuleCalls(target)
         #: The user's own profiler was in use, so ours did not start.

@@ -24,7 +24,7 @@ from gradsift.highway.depth import ResidualChain
 from gradsift.highway.passes import Passes
 from gradsift.highway.replay import RecordedCall, observe
 from gradsift.profiler.probes import safety
-from gradsift.profiler.probes.recurrent_timing import race
+from gradsift.profiler.probes.recurrent_timing import time_recurrent_calls
 from gradsift.profiler.probes.sweeps import Sweeps
 from gradsift.records import Model, Probe, label
 
@@ -124,7 +124,7 @@ class ProbedStep:
             self._why = "the gradient was zero or not finite"
             return None
         deepest = max(level.k or 0 for level in probe.levels)
-        return dataclasses.replace(probe, races=race(calls, deepest, self._clock))
+        return dataclasses.replace(probe, races=time_recurrent_calls(calls, deepest, self._clock))
 
     def _size(self, parameters: Collection[int]) -> int:
         return sum(self._target.parameters[number].numel() for number in parameters)

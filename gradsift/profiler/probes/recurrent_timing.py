@@ -28,7 +28,9 @@ def timed(clock: Clock, action: Callable[[], _T]) -> tuple[_T, float]:
     return result, 1e3 * clock.stamp().since(start)
 
 
-def race(calls: Sequence[RecordedCall], k: int, clock: Clock) -> tuple[RecurrentTiming, ...]:
+def time_recurrent_calls(
+    calls: Sequence[RecordedCall], k: int, clock: Clock
+) -> tuple[RecurrentTiming, ...]:
     """Highway-BP is timed at 0 and at `k`. A layer's calls add up."""
     k = max(k, 1)
     totals: dict[str, Any] = {}
@@ -45,12 +47,12 @@ def _round(one: RecordedCall, k: int, clock: Clock) -> list[float]:
     call, leaves = one.detached()
     # Dropout costs both the same, and would draw from the user's generator.
     call = dataclasses.replace(call, dropout=0.0)
-    dial = recurrent.MutableLevel(Level())
+    setting = recurrent.MutableLevel(Level())
     with one.as_called():
-        outputs, forward_ms = timed(clock, lambda: recurrent.run(call, dial))
+        outputs, forward_ms = timed(clock, lambda: recurrent.run(call, setting))
     seed = torch.ones_like(outputs[0])
     ours = []
-    for dial.level in (Level(), Level(0), Level(k)):
+    for setting.level in (Level(), Level(0), Level(k)):
         _, ms = timed(clock, lambda: torch.autograd.grad(outputs[0], leaves, seed, True))
         ours.append(forward_ms + ms)
 

@@ -16,7 +16,7 @@ from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 
 
-class Clips:
+class ClipRecorder:
     """Records for each step whether clipping changed the gradients, and their norm before it."""
 
     def __init__(

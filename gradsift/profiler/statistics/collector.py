@@ -46,7 +46,7 @@ class _Reading:
     heads: list[tuple[Attention, Values]] = field(default_factory=list)
 
 
-class Statistics:
+class StatisticsCollector:
     """Reads the tensors around each optimizer step, and stores each listed statistic of them.
 
     Gradient norms are of whole tensors. Unless `exact`, the rest uses a fixed sample of each.

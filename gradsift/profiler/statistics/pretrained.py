@@ -20,7 +20,7 @@ _LARGEST_SIDE = 256
 _UNEVEN = 3.0
 
 
-def with_history(model: Model, target: Target) -> Model:
+def with_trained_flags(model: Model, target: Target) -> Model:
     parameters = tuple(
         dataclasses.replace(parameter, trained=_looks_trained(tensor) if parameter.size else None)
         for parameter, tensor in zip(model.parameters, target.parameters, strict=True)

@@ -22,6 +22,8 @@ from gradsift.attach.hooks.errors import HookErrorHandler
 
 @dataclass
 class _Fork:
+    """Samples of the gradients that a branch and its skip path send back to their fork."""
+
     residual: Residual
     shapes: set[tuple[int, ...]] = field(default_factory=set)
     branch: list[Values] = field(default_factory=list)

@@ -21,6 +21,8 @@ from gradsift.records import Model
 
 
 class StepTracer:
+    """Runs the trace that the plan asks for in a step, and stores what it found."""
+
     def __init__(self, target: Target, clock: Clock, writer: AnyWriter, *, probes: bool) -> None:
         #: The model as the first step showed it, if that could be traced.
         self.model: Model | None = None

@@ -27,6 +27,8 @@ _ENGINE = "engine"
 
 @dataclass(frozen=True)
 class TimedPass:
+    """One backward pass, with the time of each of its ops."""
+
     seen: Pass
     #: For each op, the time from its start to the next one's: that counts adding gradients up
     #: and freeing activations, which also go when the op is skipped.
@@ -38,6 +40,8 @@ class TimedPass:
 
 
 class TimedStep:
+    """Times the module calls and the autograd nodes of one step."""
+
     def __init__(self, target: Target, clock: Clock) -> None:
         self._target = target
         self._clock = clock

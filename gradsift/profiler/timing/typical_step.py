@@ -33,6 +33,8 @@ class StepTimes(NamedTuple):
 
 @dataclass(frozen=True)
 class _Sample:
+    """The times of one timed step."""
+
     #: Tells apart the steps of a model whose graph changes.
     shape: int
     ms: Floats
@@ -41,6 +43,8 @@ class _Sample:
 
 
 class TypicalStep:
+    """Keeps the latest timed steps, and gives their graph with each node's median time."""
+
     def __init__(self, module_names: Sequence[str]) -> None:
         self._names = module_names
         self._samples: deque[_Sample] = deque(maxlen=_WINDOW)

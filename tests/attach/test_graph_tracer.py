@@ -9,7 +9,7 @@ from tests import zoo
 from tests.zoo import ZOO, ModelCase
 
 
-def surveyed(case):
+def traced_model(case):
     model = case.new()
     optimizer = torch.optim.SGD(model.parameters())
     with gradsift.profile(model, optimizer):
@@ -19,20 +19,20 @@ def surveyed(case):
 
 @pytest.mark.parametrize("name", ZOO)
 def test_every_branch_is_found_and_no_other(name):
-    assert tuple(branch.name for branch in surveyed(ZOO[name]).branches) == ZOO[name].branches
+    assert tuple(branch.name for branch in traced_model(ZOO[name]).branches) == ZOO[name].branches
 
 
 def test_layers_are_in_execution_order():
-    layers = surveyed(ZOO["resnet"]).layers
+    layers = traced_model(ZOO["resnet"]).layers
     assert (layers[0], layers[-2:]) == ("stem", ("blocks.1.down", "head"))
     first_block = [f"encoder.layers.0.{n}" for n in ("self_attn", "self_attn.out_proj", "norm1")]
-    assert list(surveyed(ZOO["post_ln"]).layers[:5]) == ["embed", "", *first_block]
-    layers = surveyed(ZOO["gpt2"]).layers
+    assert list(traced_model(ZOO["post_ln"]).layers[:5]) == ["embed", "", *first_block]
+    layers = traced_model(ZOO["gpt2"]).layers
     assert (layers[0], layers[-1]) == ("transformer.wte", "lm_head")
 
 
 def test_a_branch_owns_the_parameters_that_only_it_reaches():
-    model = surveyed(ZOO["pre_ln"])
+    model = traced_model(ZOO["pre_ln"])
     owned = {model.parameters[number].layer for number in model.branches[0].parameters}
     assert owned == {"blocks.0.norm1", "blocks.0.attn.qkv", "blocks.0.attn.proj"}
 
@@ -90,7 +90,7 @@ def test_only_branches_that_can_be_dropped_cleanly_count(wiring):
         def forward(self, ids):
             return self.head(wire(self, self.embed(ids)))
 
-    assert [branch.name for branch in surveyed(ModelCase(Net, zoo.tokens)).branches] == expected
+    assert [branch.name for branch in traced_model(ModelCase(Net, zoo.tokens)).branches] == expected
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
