@@ -100,9 +100,9 @@ def test_it_is_editable_in_the_dashboard(runs_db):
         return router.draw(RunCache(runs_db), Links(), f"/runs/1/policy?{query}")
 
     untouched = page("")
-    assert untouched.canvas.controls["take_turns.span"] == 2
+    assert untouched.builder.controls["take_turns.span"] == 2
     assert TakeTurns.summary in str(untouched.content)
     assert "Steps in a turn" in str(untouched.content)
-    assert "take_turns" not in str(untouched.canvas.parts["text", "yaml"])
-    edited = page("take_turns.on=true&take_turns.span=7").canvas.parts["text", "yaml"]
+    assert "take_turns" not in str(untouched.builder.parts["text", "yaml"])
+    edited = page("take_turns.on=true&take_turns.span=7").builder.parts["text", "yaml"]
     assert re.search(r"kind: take_turns.*span: 7", str(edited))

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 
 class Attention(nn.Module):
+    """Causal self-attention with several heads."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -24,6 +26,8 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
+    """The two-layer MLP of a transformer block."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.up = nn.Linear(width, 4 * width)
@@ -34,6 +38,8 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
+    """Attention and then an MLP, each with a LayerNorm before it and a residual connection."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(width)
@@ -47,6 +53,8 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
+    """Predicts the next character with a stack of transformer blocks."""
+
     def __init__(self, vocabulary: int, context: int, width: int, depth: int, heads: int = 4):
         super().__init__()
         self.tokens = nn.Embedding(vocabulary, width)

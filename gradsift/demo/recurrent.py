@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 
 class RecurrentLM(nn.Module):
+    """Predicts the next character with a GRU or an LSTM."""
+
     def __init__(self, vocabulary: int, width: int, depth: int, kind: str = "gru") -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocabulary, width)

@@ -32,6 +32,8 @@ Progress = Callable[[str, int], Iterable[int]]
 
 @dataclass(frozen=True)
 class Result:
+    """What the demo recommended, and how its baseline, policy and control runs ended."""
+
     profile_id: int
     policy_file: str
     #: What the advisor said of the profile.

@@ -11,6 +11,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Text:
+    """Character ids to train on and to evaluate on, and how many distinct ids there are."""
+
     train: Tensor
     held_out: Tensor
     vocabulary: int

@@ -18,6 +18,8 @@ from gradsift.store import Database
 
 
 class Trainable(Protocol):
+    """A training loop that can be advanced one step at a time, and evaluated."""
+
     @property
     def model(self) -> nn.Module: ...
 

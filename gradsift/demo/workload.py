@@ -23,6 +23,8 @@ _M_MMAP_MAX = -4
 
 @dataclass(frozen=True)
 class Recipe:
+    """The model's size and the training settings for one of the demo's workloads."""
+
     steps: int
     profiled_steps: int
     width: int

@@ -30,6 +30,8 @@ class Weights(NamedTuple):
 
 
 class Span(abc.ABC):
+    """Consecutive time steps of one recurrent layer, and the gradients of their states."""
+
     #: (n + 1, batch, hidden) each.
     state: State
 

@@ -27,7 +27,7 @@ class MutableLevel:
 
 
 def run(
-    call: Recurrence, dial: MutableLevel, dropout: Callable[[Tensor], Tensor] | None = None
+    call: Recurrence, current: MutableLevel, dropout: Callable[[Tensor], Tensor] | None = None
 ) -> tuple[Tensor, ...]:
     """What `call.stock()` returns. Each layer runs alone, as the backward pass needs its output."""
     x = call.x.transpose(0, 1) if call.batch_first else call.x
@@ -39,7 +39,7 @@ def run(
         rows = slice(layer * call.directions, (layer + 1) * call.directions)
         first = [state[rows] for state in call.first]
         weights = call.weights[layer * count : (layer + 1) * count]
-        x, *last = _Layer.apply(dial, call.one_layer(), x, *first, *weights)
+        x, *last = _Layer.apply(current, call.one_layer(), x, *first, *weights)
         lasts.append(last)
     output = x.transpose(0, 1) if call.batch_first else x
     return output, *(torch.cat(states) for states in zip(*lasts, strict=True))
@@ -70,11 +70,11 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, dial: MutableLevel, shape: Recurrence, *tensors: Tensor
+        ctx: Any, current: MutableLevel, shape: Recurrence, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         call = shape.on(tensors)
         results = _without_graph(call)
-        ctx.dial, ctx.shape = dial, shape
+        ctx.current, ctx.shape = current, shape
         # Copies: the user may change the output in place.
         hidden = [
             torch.cat([first[None], part.flip(0) if backwards else part])
@@ -92,7 +92,7 @@ class _Layer(torch.autograd.Function):
         if torch.is_grad_enabled():
             return None, None, *_differentiable(call, received, wanted)
         with torch.autocast(call.x.device.type, enabled=False):
-            return None, None, *_gradients(call, saved[-directions:], received, ctx.dial, wanted)
+            return None, None, *_gradients(call, saved[-directions:], received, ctx.current, wanted)
 
 
 def _differentiable(
@@ -110,7 +110,7 @@ def _gradients(
     call: Recurrence,
     hidden: tuple[Tensor, ...],
     received: tuple[Tensor, ...],
-    dial: MutableLevel,
+    current: MutableLevel,
     wanted: tuple[bool, ...],
 ) -> list[Tensor | None]:
     # Half precision would lose the small terms of the long sums.
@@ -133,7 +133,7 @@ def _gradients(
                 unrolled,
                 arriving,
                 received[2][side].to(dtype) if lstm else None,
-                dial.level,
+                current.level,
                 for_x=wanted[0],
                 for_weights=any(wanted[1 + len(call.first) :]),
             )

@@ -67,9 +67,11 @@ def observe(
 
 
 class Replay:
+    """Gives the parameters' gradients at any level, from a second run of each recorded call."""
+
     def __init__(self, passes: Passes, calls: Sequence[RecordedCall]) -> None:
         self._passes = passes
-        self._dial = recurrent.MutableLevel(Level())
+        self._current = recurrent.MutableLevel(Level())
         self._calls = [(one, *self._replica(one)) for one in reversed(calls)]
         self._outputs = [edge for one in calls for edge in one.outputs if self._live(edge)]
         self._leaves = {n: get_gradient_edge(leaf) for n, leaf in passes.parameters.items()}
@@ -83,7 +85,7 @@ class Replay:
             _add(self._start, self._first, passes.to(self._first))
 
     def gradients(self, level: Level) -> Gradients:
-        self._dial.level = level
+        self._current.level = level
         found = dict(self._start)
         with self._cut():
             for (one, outputs, leaves), targets in zip(self._calls, self._later, strict=True):
@@ -108,7 +110,7 @@ class Replay:
             return x * torch.empty_like(x).bernoulli_(kept, generator=generator).div_(kept or 1)
 
         with one.as_called():
-            return recurrent.run(call, self._dial, dropout), leaves
+            return recurrent.run(call, self._current, dropout), leaves
 
     def _reached(self, nodes: Sequence[Any]) -> list[GradientEdge]:
         """The outputs and parameters below these nodes, short of going through a call."""

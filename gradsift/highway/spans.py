@@ -32,6 +32,8 @@ class Unrolled(NamedTuple):
 
 
 class Gradients(NamedTuple):
+    """For the input, the first state and the weights. None where one was not asked for."""
+
     x: Tensor | None
     first: State
     weights: Sequence[Tensor | None]

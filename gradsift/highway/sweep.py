@@ -12,6 +12,8 @@ from gradsift.records import SCOPES, Floats, Level, Probe
 
 
 class Sweep:
+    """For each level tried, how closely its gradient agrees with the true gradient."""
+
     def __init__(
         self,
         agreement: Agreement,

@@ -30,7 +30,7 @@ def cache(zoo_db):
 def charts(cache, address):
     drawn = router.draw(cache, Links(), address)
     assert drawn.title not in ("Not found", "Nothing to show"), drawn.content
-    return {name: part for (kind, name), part in drawn.canvas.parts.items() if kind == "chart"}
+    return {name: part for (kind, name), part in drawn.builder.parts.items() if kind == "chart"}
 
 
 def test_thinning_a_large_map_hides_no_spike_and_no_nan_and_tells_zero_from_unmeasured():

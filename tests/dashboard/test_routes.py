@@ -106,7 +106,7 @@ def test_the_limits_on_a_policy_hold_in_the_dashboard(client, zoo_db):
     layers = json.dumps([f"*.{number}" for number in range(1001)])
     query = urlencode({"fisher.on": "true", "fisher.layers": layers})
     drawn = router.draw(RunCache(zoo_db), Links(""), f"/runs/1/policy?{query}")
-    assert "over 1000 names with a *" in str(drawn.canvas.parts["text", "outcome"])
+    assert "over 1000 names with a *" in str(drawn.builder.parts["text", "outcome"])
     assert client.post("/_dash-update-component", json="x" * 8_000_001).status_code == 413
 
 
@@ -148,6 +148,8 @@ def test_a_prefix_works_whether_or_not_the_proxy_takes_it_off(runs_db):
 @pytest.mark.parametrize("given", ["", "mine"])
 def test_away_from_loopback_a_token_is_always_required(runs_db, monkeypatch, capsys, given):
     class PublicSocket:
+        """Claims to listen on every interface, and opens nothing."""
+
         def getsockname(self):
             return "0.0.0.0", 8050
 

@@ -34,7 +34,7 @@ DISPATCH = {
 
 
 class Bug(Exception):
-    pass
+    """The injected error."""
 
 
 class Mixed(nn.Module):
@@ -159,6 +159,8 @@ def test_a_bug_in_an_applied_run_is_raised_and_undoes_the_policy(policy, hooks_l
 
 
 class Handlers:
+    """Signal handlers that raise: a bound method, and a callable object."""
+
     def method(self, number, frame):
         raise TimeoutError
 

@@ -20,7 +20,7 @@ model = torch.nn.Linear(4, 4)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 run = gradsift.profile(model, optimizer)
 
-class Meddling(Dataset):
+class TrainsInTheWorker(Dataset):
     def __len__(self):
         return 6
 
@@ -34,7 +34,7 @@ class Meddling(Dataset):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    loader = DataLoader(Meddling(), num_workers=1, multiprocessing_context=sys.argv[1])
+    loader = DataLoader(TrainsInTheWorker(), num_workers=1, multiprocessing_context=sys.argv[1])
     for epoch in range(int(sys.argv[2])):
         for x in loader:
             model(x).sum().backward()

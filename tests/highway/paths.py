@@ -22,6 +22,8 @@ def scaled(x, factor):
 
 
 class Block(nn.Module):
+    """One residual block. `style` says how its branch and its skip connection are joined."""
+
     def __init__(self, style):
         super().__init__()
         self.style = style.removesuffix("_in_place")

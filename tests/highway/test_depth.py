@@ -119,7 +119,7 @@ def test_joins_outside_the_rules_layers_stay_exact(policy):
         torch.testing.assert_close(found[name], expected, rtol=0, atol=1e-12)
 
 
-class Lookalikes(nn.Module):
+class FalseJoins(nn.Module):
     """A gate that multiplies in place, and a LoRA layer, then one real join."""
 
     def __init__(self):
@@ -136,7 +136,7 @@ class Lookalikes(nn.Module):
 
 
 def test_products_and_adapters_are_not_joins(policy):
-    model = Lookalikes()
+    model = FalseJoins()
     probed(model)
     data = read_run(locate(None))
     assert (data.model.joins, data.probes[0].length) == (("branch",), 1)

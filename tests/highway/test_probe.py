@@ -87,6 +87,8 @@ def _hook_node(output, log):
 
 
 class Counting(torch.autograd.Function):
+    """An identity whose backward pass leaves an entry in `log`."""
+
     @staticmethod
     def forward(ctx, x, log):
         ctx.log = log

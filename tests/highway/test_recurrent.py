@@ -142,6 +142,8 @@ def test_autocast(under, kind):
 
 
 class Tagger(nn.Module):
+    """A linear layer and then a recurrent one, which is called through `call`."""
+
     def __init__(self, layer, call):
         super().__init__()
         self.embed, self.rnn, self.call = nn.Linear(4, 4), layer, call

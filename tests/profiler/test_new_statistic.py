@@ -57,7 +57,7 @@ def gradients(listed):
 
 
 def page(address):
-    return router.draw(RunCache(locate(None)), Links(), address).canvas.parts
+    return router.draw(RunCache(locate(None)), Links(), address).builder.parts
 
 
 def test_it_is_the_last_column_of_the_table_and_of_the_csv(gradients):

@@ -230,6 +230,6 @@ def test_slow_transfers_are_not_charged_to_layers_and_point_to_compression(playe
 def test_the_timing_page_draws_both_waits(played):
     job = played(scenes.stalled, "DDP", "rank")
     drawn = router.draw(RunCache(job.db), Links(), "/runs/1/timing")
-    _, lag = drawn.canvas.parts["chart", "waits"]["data"]
+    _, lag = drawn.builder.parts["chart", "waits"]["data"]
     stored = [step.lag_ms for step in job.data.steps if step.step in lag["x"]]
     assert stored and lag["y"] == pytest.approx(stored, rel=1e-3)

@@ -100,7 +100,7 @@ def create_dash(cache: RunCache, links: Links) -> Dash:
         same_visit = shown.get("address", {}).get("visit") == address["visit"]
         href = shown["href"] if shown.get("address") == address else address["href"]
         rendered = router.draw(cache, links, href, again=same_visit)
-        parts, key = rendered.canvas.parts, secrets.token_hex(8)
+        parts, key = rendered.builder.parts, secrets.token_hex(8)
         with lock:
             old = sent.pop(shown.get("key", ""), {})
             sent[key] = parts
@@ -120,14 +120,14 @@ def create_dash(cache: RunCache, links: Links) -> Dash:
             "title": rendered.title,
             "key": key,
             "outline": rendered.outline,
-            "controls": shown["controls"] if same_layout else rendered.canvas.controls,
+            "controls": shown["controls"] if same_layout else rendered.builder.controls,
         }
         # A key of its own, or React would keep the last page's controls with their values.
         content = (
             no_update if same_layout else html.Div(rendered.content, key=key, className="sheet")
         )
-        wait = _SOON_MS if rendered.canvas.refresh_soon else _POLL_MS
-        return content, now, -1 if rendered.canvas.live else 0, wait, *updates
+        wait = _SOON_MS if rendered.builder.refresh_soon else _POLL_MS
+        return content, now, -1 if rendered.builder.live else 0, wait, *updates
 
     def in_browser(name: str, *wiring: Any) -> None:
         app.clientside_callback(ClientsideFunction("gradsift", name), *wiring)

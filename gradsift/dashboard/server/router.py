@@ -25,12 +25,12 @@ class RenderedPage:
     #: The address to show for it.
     href: str
     content: list[Any]
-    canvas: PageBuilder
+    builder: PageBuilder
 
     @property
     def outline(self) -> list[Any]:
         """Two renderings with the same outline differ only in parts that can be patched."""
-        return [self.title, *map(list, self.canvas.parts), *self.canvas.controls]
+        return [self.title, *map(list, self.builder.parts), *self.builder.controls]
 
 
 def draw(cache: RunCache, links: Links, href: str, *, again: bool = False) -> RenderedPage:
