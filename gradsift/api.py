@@ -99,9 +99,18 @@ def advise(
 
 
 def compare_trial(
-    path: Database, trial: Trial, target: float | None = None, read: Reader | None = None
+    path: Database,
+    trial: Trial,
+    target: float | None = None,
+    read: Reader | None = None,
+    *,
+    metric: str | None = None,
+    mode: Mode | None = None,
 ) -> advisor.Comparison | None:
-    """Over the seeds whose runs are all still stored. None if there is no such seed."""
+    """Over the seeds whose runs are all still stored. None if there is no such seed.
+
+    The trial's own mode, target and scores hold only for its own metric.
+    """
     read = read or functools.partial(read_run, path)
     stored = {info.id for info in list_runs(path)}
     seeds = zip(trial.baselines, trial.runs, trial.controls, strict=True)
@@ -109,10 +118,12 @@ def compare_trial(
     if not whole:
         return None
     arms = ([read(score.run) for score in arm] for arm in zip(*whole, strict=True))
+    if metric not in (None, trial.metric):
+        return advisor.compare(*arms, metric=metric, mode=mode, target=target)
     return advisor.compare(
         *arms,
         metric=trial.metric,
-        mode=trial.mode,
+        mode=mode or trial.mode,
         target=trial.target if target is None else target,
         scores={score.run: score.value for seed in whole for score in seed},
     )
@@ -128,19 +139,17 @@ def compare(
     target: float | None,
     read: Reader | None = None,
 ) -> advisor.Comparison:
-    """Two runs of one trial bring all its seeds and controls, unless told otherwise."""
+    """Two runs of one trial bring all its seeds and controls, unless another control is named."""
     if target is not None and not math.isfinite(target):
         raise GradsiftError(f"The target must be a value of the metric, not {target}.")
     path = locate(db)
     read = read or functools.partial(read_run, path)
     baseline, run = read(a), read(b)
-    for trial in reversed(run.trials) if control is None else ():
-        ours = run.info.id in (s.run for s in trial.runs)
-        ours &= baseline.info.id in (s.run for s in trial.baselines)
-        as_tried = metric in (None, trial.metric) and mode in (None, trial.mode)
-        if ours and as_tried and (found := compare_trial(path, trial, target, read)):
-            return found
     controls = [] if control is None else [read(control)]
-    return advisor.compare(
-        [baseline], [run], controls, metric=metric, mode=mode or "min", target=target
-    )
+    for trial in reversed(run.trials):
+        arms = trial.baselines, trial.runs, trial.controls
+        named = zip((baseline, run, *controls), arms, strict=False)
+        ours = all(data.info.id in (score.run for score in arm) for data, arm in named)
+        if ours and (found := compare_trial(path, trial, target, read, metric=metric, mode=mode)):
+            return found
+    return advisor.compare([baseline], [run], controls, metric=metric, mode=mode, target=target)

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple, SupportsFloat
 
 from gradsift import advisor
 from gradsift.advisor import Comparison
+from gradsift.advisor.comparison.metric_names import in_words, mode_of
 from gradsift.advisor.comparison.runs import control_steps
 from gradsift.attach.compat import engines
 from gradsift.attach.lifecycle.opening import read_back
 from gradsift.attach.model.target import Modules, Optimizers, Target
-from gradsift.errors import GradsiftError, say, whole_number
+from gradsift.errors import GradsiftError, say, warn, whole_number
 from gradsift.perforate import apply, limits
 from gradsift.perforate.run import AppliedRun
 from gradsift.policy import Policy
@@ -56,9 +57,9 @@ def trial(
             learning-rate schedule must follow `steps`, or the control is treated unfairly.
         policy: A `Policy` or its file's path, or a list of them to pick from.
         total_steps: The baseline's length.
-        metric: The key of that dict to judge by.
-        mode: "min" if less of it is better, or "max".
-        seeds: How many seeds, counted from 0, or a list of them.
+        metric: The key of that dict to judge by. Measure it on held-out data.
+        mode: "min" if less of it is better, or "max". It warns if the name suggests the other.
+        seeds: How many seeds, counted from 0, or a list of them. One gives no verdict.
         target: The quality whose time to report. By default, the best that every run reaches.
         db: A path or a database URL. The default is `GRADSIFT_DB`, or else `gradsift.db`.
 
@@ -71,6 +72,11 @@ def trial(
     _check(train, given, metric, mode, target)
     policies = [as_policy(one) for one in given]  # type: ignore[arg-type]
     chosen = _seeds(seeds)
+    if (usual := mode_of(metric)) not in (None, mode):
+        warn(
+            f"This trial takes a {in_words(mode)} {metric} to be better, but that name suggests "
+            f"the opposite. If that is a mistake, pass mode={usual!r}."
+        )
     names = [f"policy{n}" if len(policies) > 1 else "policy" for n in range(1, len(policies) + 1)]
     runner = _Runner(train, metric, locate(db), policies, len(chosen) * (1 + 2 * len(policies)))
 
@@ -132,8 +138,8 @@ def _check(train: object, policies: list[Any], metric: object, mode: object, tar
         )
     if engines.world_size() > 1:
         raise GradsiftError(
-            "A trial runs in one process. Under torchrun, apply the policy, an empty one and a "
-            "shorter empty one yourself, then see `gradsift compare --control`."
+            "gradsift.trial runs in one process. For a torchrun job, use the command "
+            "`gradsift trial`."
         )
     if not policies:
         raise GradsiftError("The list of policies is empty. Pass at least one.")
@@ -212,9 +218,10 @@ class _Runner:
             raise GradsiftError(
                 f"train must return a dict with a number for {self._metric!r}. It returned {has}."
             )
-        logged = {metric.name for metric in data.metrics}
-        for name in values.keys() - logged:
-            run._writer.put(Metric(data.steps[-1].step, name, values[name]))
+        end = data.steps[-1].step
+        logged = {metric.name for metric in data.metrics if metric.step >= end}
+        for name in [name for name in values if name not in logged]:
+            run._writer.put(Metric(end, name, values[name]))
         return _FinishedRun(read_back(run._writer), values[self._metric])
 
     def _progress(self, done: int, steps: int) -> None:

@@ -12,6 +12,7 @@ import gradsift
 from gradsift import advisor, api
 from gradsift.store import delete_run, list_runs, locate, read_run
 from tests import zoo
+from tests.command import cli
 from tests.profiler.test_tracing import Clock, Slow
 from tests.timings import store_recorded_timings
 
@@ -98,6 +99,34 @@ def test_a_policy_that_diverges_loses(train, policy):
     assert trial(train, policy(FIRST)).verdict == "loses"
     again = api.compare(None, "trial-baseline-seed0", "trial-policy-seed0", None, None, None, None)
     assert again.verdict == "loses" and math.isnan(again.b.quality)
+    printed = cli("compare", "trial-baseline-seed0", "trial-policy-seed0")
+    for text in (printed, str(again)):
+        assert "diverged on 1 of 3 seeds" in text and "nan" not in text.lower()
+
+
+def test_a_mode_that_the_name_contradicts_is_kept_with_a_warning(train, policy):
+    def accuracy(*arguments):
+        return {"accuracy": train(*arguments)["score"]}
+
+    with pytest.warns(gradsift.GradsiftWarning, match="lower accuracy.*mode='max'"):
+        found = gradsift.trial(accuracy, policy(FIRST), total_steps=10, metric="accuracy")
+    assert (found.mode, found.verdict) == ("min", "loses") and "--mode max" in str(found)
+
+
+def test_what_train_returns_is_its_last_evaluation_whatever_it_logged_earlier(train, policy):
+    def evaluating_early(steps, seed, attach):
+        def attach_and_log(model, optimizer):
+            run = attach(model, optimizer)
+            run.log(val_acc=-1, val_top5=-1)
+            return run
+
+        score = train(steps, seed, attach_and_log)["score"]
+        return {"val_acc": score, "val_top5": 2 * score}
+
+    assert trial(evaluating_early, policy(FIRST), metric="val_acc").verdict == "pays"
+    names = "trial-baseline-seed0", "trial-policy-seed0"
+    other = api.compare(None, *names, None, "val_top5", None, None)
+    assert (other.verdict, other.control.quality) == ("pays", 60)
 
 
 def test_quality_is_unverified_until_a_trial_has_run():
@@ -128,7 +157,7 @@ def test_quality_is_unverified_until_a_trial_has_run():
         (lambda train: {"policy": "absent.yaml"}, "no policy file", 0),
         (lambda train: {"train": None}, "must be a function", 0),
         (lambda train: {"train": lambda *_: {"score": 1}}, "never called attach", 0),
-        (lambda train: {"metric": "loss"}, "returned numbers for score, spare", 1),
+        (lambda train: {"metric": "gain"}, "returned numbers for score, spare", 1),
         (lambda train: {"train": lambda *a: train(*a)["score"]}, "It returned 50", 1),
         (lambda train: {"train": lambda _, *a: train(20, *a)}, "asked for 50 steps and made 20", 1),
         (lambda train: {"train": lambda *a: [train(*a), train(*a)]}, "attach twice", 2),

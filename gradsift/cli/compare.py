@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from gradsift import api
+from gradsift.advisor.comparison.outcomes import final_in_words
 from gradsift.cli import printing
 from gradsift.cli.options import Db, Json
 from gradsift.cli.printing import number
@@ -30,13 +31,17 @@ def compare(
     metric: Annotated[
         str | None,
         typer.Option(
-            "--metric", help="The logged metric that measures quality. Default: a logged loss."
+            "--metric",
+            help="The logged metric that measures quality on held-out data. Default: one "
+            "whose name marks it as validation, evaluation or test.",
         ),
     ] = None,
     mode: Annotated[
         Mode | None,
         typer.Option(
-            "--mode", help="Whether a lower (min) or a higher (max) metric is better. Default: min."
+            "--mode",
+            help="Whether a lower (min) or a higher (max) metric is better. "
+            "Default: what its name suggests, or else min.",
         ),
     ] = None,
     target: Annotated[
@@ -63,13 +68,11 @@ def compare(
     finals = {
         name: [side.metrics.get(name) for side in sides] for one in sides for name in one.metrics
     }
-    if found.metric is not None:
-        finals[found.metric] = [side.quality for side in sides]
     rows: list[tuple[object, ...]] = [
         ("steps", *(side.steps for side in sides)),
         ("time (s)", *(f"{side.seconds:.1f}" for side in sides)),
         ("time per step (ms)", *(f"{side.step_ms:.2f}" for side in sides)),
-        *((f"final {name}", *(number(v, ".4g") for v in row)) for name, row in finals.items()),
+        *((f"final {name}", *map(final_in_words, row)) for name, row in finals.items()),
     ]
     if found.target is not None:
         times = (number(side.seconds_to_target, ".1f") for side in sides)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -93,15 +94,17 @@ def _progress(workload: str, stage: str, steps: int) -> Iterator[int]:
 
 
 def _print_result(result: Result, quick: bool) -> None:
+    from gradsift.advisor.comparison.outcomes import final_in_words
     from gradsift.demo.workload import HELD_OUT
 
     printing.line(f"\n{result.advice}")
     runs = {"baseline": result.baseline, "policy": result.policy, "control": result.control}
+    losses = {stage: run.metrics[HELD_OUT] for stage, run in runs.items()}
     printing.line()
     printing.table(
         ["", "run", "steps", "time (s)", "held-out loss"],
         [
-            (stage, run.id, run.steps, f"{run.seconds:.1f}", f"{run.metrics[HELD_OUT]:.3f}")
+            (stage, run.id, run.steps, f"{run.seconds:.1f}", final_in_words(losses[stage], ".3f"))
             for stage, run in runs.items()
         ],
     )
@@ -110,14 +113,13 @@ def _print_result(result: Result, quick: bool) -> None:
         f"measured saving is {result.measured_saving:.1%}.",
         "bold",
     )
-    difference = result.policy.metrics[HELD_OUT] - result.control.metrics[HELD_OUT]
-    outcome, direction = ("beat", "lower") if difference < 0 else ("did not beat", "higher")
-    printing.line(
-        f"With this one seed, the policy {outcome} simply training for fewer steps: its held-out "
-        f"loss is {abs(difference):.3f} {direction} than the control's."
-    )
-    if quick:
+    difference = losses["policy"] - losses["control"]
+    if math.isfinite(difference):
         printing.line(
-            "Runs this short are too noisy to judge the policy by. For that, leave out --quick."
+            f"The policy's held-out loss is {abs(difference):.3f} "
+            f"{'lower' if difference < 0 else 'higher'} than the control's. One seed cannot tell "
+            "that from noise: a verdict needs `gradsift trial`."
         )
+    if quick:
+        printing.line("Runs this short are very noisy. For steadier figures, leave out --quick.")
     printing.line(f"The policy is in {result.policy_file}.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gradsift.records.graph import Graph
@@ -59,3 +59,5 @@ class RunData:
     #: The trials that it took part in or gave the policy for, oldest first.
     trials: Sequence[Trial] = ()
     probes: Sequence[Probe] = ()
+    #: By step and name: the last of several values logged in one step. `metrics` has their mean.
+    last_logged: Mapping[tuple[int, str], float] = field(default_factory=dict)

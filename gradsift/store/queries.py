@@ -166,6 +166,7 @@ def _read(connection: sa.Connection, info: RunInfo, known: RunData | None) -> Ru
         policy=documents.get("policy"),
         trials=_trials_of(connection, info.id),
         probes=[unpack_probe(row) for row in rows(schema.probes)],
+        last_logged={key: values[-1] for key, values in logged.items() if len(values) > 1},
     )
 
 
@@ -195,4 +196,5 @@ def _extended(known: RunData, new: RunData) -> RunData:
         metrics=[*complete, *new.metrics],
         skips=[*known.skips, *new.skips],
         probes=[*known.probes, *new.probes],
+        last_logged={**known.last_logged, **new.last_logged},
     )

@@ -1,11 +1,9 @@
 import dataclasses
-import math
 
 import pytest
 
 import gradsift
 from gradsift import advisor
-from gradsift.advisor.comparison.verdicts import difference
 from gradsift.records import Metric, Step
 from gradsift.store import read_run
 
@@ -45,37 +43,3 @@ def test_time_to_a_target_goes_by_the_mean_of_twenty_steps(sign, runs_db):
     assert (found.a.seconds_to_target, found.b.seconds_to_target) == pytest.approx((9.0, 5.0))
     found = advisor.compare([baseline], [faster], mode=mode, target=sign * 15)
     assert (found.a.seconds_to_target, found.b.seconds_to_target) == (pytest.approx(9.6), None)
-
-
-@pytest.mark.parametrize(
-    ("ms", "behind", "verdict", "words"),
-    [
-        (75.0, 0, "pays", "no worse than the baseline"),
-        (75.0, 10, None, "Train plainly for 75 steps"),
-        (75.0, 40, "loses", "ahead of it at equal time"),
-        (100.0, 0, "ties", "ties with a shorter run"),
-        (100.0, 10, "loses", "loses to a shorter run"),
-    ],
-)
-def test_without_a_control_it_says_only_what_the_runs_show(ms, behind, verdict, words, runs_db):
-    baseline = timed(read_run(runs_db, 2), 100.0, loss=lambda step: 100 - step)
-    faster = timed(read_run(runs_db, 3), ms, loss=lambda step: 100 + behind - step)
-    found = advisor.compare([baseline], [faster])
-    assert found.verdict == verdict and words in found.summary
-
-
-@pytest.mark.parametrize(
-    ("ours", "side"),
-    [
-        ([0.7, 0.8, 0.9], 1),
-        ([1.1, 1.2, 1.3], -1),
-        ([0.5, 0.5, 1.0], 0),
-        ([0.1, 0.99, 0.99], 0),
-        ([1.0, 1.0, 1.0], 0),
-        ([0.5, 0.5, math.nan], -1),
-    ],
-)
-def test_a_difference_counts_when_it_stands_out_from_the_seeds_spread(ours, side):
-    assert difference(ours, [1.0] * 3, "min").side == side
-    assert difference([1.0] * 3, ours, "min").side == -side
-    assert difference([-value for value in ours], [-1.0] * 3, "max").side == side

@@ -66,7 +66,8 @@ def test_compare(db):
     assert found["b"]["seconds"] == pytest.approx(40 * warm.mean() / 1e3)
     assert (found["metric"], found["control"]) == ("loss", None)
     judged = strict_json(cli("compare", "2", "3", "--control", "1", "--json"))
-    assert judged["control"]["id"] == 1 and judged["verdict"] in ("pays", "ties", "loses")
+    assert judged["control"]["id"] == 1 and judged["verdict"] is None
+    assert "only a training loss" in judged["summary"]
     assert f"predicted {found['predicted_saving']:.1%}" in cli("compare", "2", "3")
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradsift.advisor.comparison.metric_names import is_held_out
 from gradsift.errors import GradsiftError
 from gradsift.policy import Policy
 from gradsift.policy.schema import from_text
 from gradsift.records import Floats, Integers, RunData
 
-#: A logged value is read as its mean over this many steps.
+#: A value that is logged for every batch is read as its mean over this many steps.
 WINDOW = 20
 
 
@@ -30,7 +33,7 @@ class Outcome:
     #: The mean, leaving out the cold first step.
     step_ms: float
     seconds: float
-    #: Each metric's mean over the last steps at the end of its series.
+    #: Each metric's last evaluation, or its mean over the last steps if every step logs it.
     metrics: dict[str, float]
     #: The final value of the metric that the runs are judged by.
     quality: float | None = None
@@ -45,23 +48,39 @@ class Curve(NamedTuple):
     values: Floats
     #: The training time up to each of those steps.
     seconds: Floats
+    #: Whether it is logged for every batch, as a training loss is. Otherwise it is an evaluation.
+    per_batch: bool
+    #: The value that was logged last.
+    last: float
 
     def smoothed(self) -> Floats:
-        """Each value's mean with those of the `WINDOW` steps up to it."""
+        """Each batch's mean with those of the `WINDOW` steps up to it. Evaluations stay apart."""
+        if not self.per_batch:
+            return self.values
         firsts = np.searchsorted(self.steps, self.steps - WINDOW, side="right").tolist()
         with np.errstate(all="ignore"):
             return np.array([self.values[a : b + 1].mean() for b, a in enumerate(firsts)])
 
-    def last(self) -> dict[int, float]:
-        late = self.steps > self.steps[-1] - WINDOW
-        return dict(zip(self.steps[late].tolist(), self.values[late].tolist(), strict=True))
+    def final(self) -> float:
+        if not self.per_batch:
+            return self.last
+        return mean(self.values[self.steps > self.steps[-1] - WINDOW].tolist())
+
+
+def final_in_words(value: float | None, spec: str = ".4g") -> str:
+    if value is None:
+        return "–"
+    return format(value, spec) if math.isfinite(value) else "diverged"
 
 
 def applied_policy(data: RunData) -> Policy | None:
     """The run's policy, if it has one with any rule."""
-    if data.policy is None:
-        return None
-    policy = from_text(data.policy, "json", f"The policy of run {data.info.id}")
+    return None if data.policy is None else _with_rules(data.policy, data.info.id)
+
+
+@functools.lru_cache(maxsize=32)
+def _with_rules(text: str, run: int) -> Policy | None:
+    policy = from_text(text, "json", f"The policy of run {run}")
     return policy if policy.rules else None
 
 
@@ -93,7 +112,11 @@ def curves(data: RunData) -> dict[str, Curve]:
     found = {}
     for name, logged in by_name.items():
         steps, values = map(np.array, zip(*sorted(logged), strict=True))
-        found[name] = Curve(steps, values, elapsed[np.searchsorted(numbers, steps, side="right")])
+        per_batch = len(steps) > 1 and not is_held_out(name) and np.median(np.diff(steps)) <= 1
+        latest = [data.last_logged.get((step, name), value) for step, value in sorted(logged)]
+        seconds = elapsed[np.searchsorted(numbers, steps, side="right")]
+        values = values if per_batch else np.array(latest)
+        found[name] = Curve(steps, values, seconds, bool(per_batch), latest[-1])
     return found
 
 
@@ -104,10 +127,7 @@ def mean(values: Sequence[float]) -> float:
 
 def outcome(*runs: RunData) -> Outcome:
     times = [step_times(data) for data in runs]
-    finals = [
-        {name: mean(list(curve.last().values())) for name, curve in curves(data).items()}
-        for data in runs
-    ]
+    finals = [{name: curve.final() for name, curve in curves(data).items()} for data in runs]
     shared = [name for name in finals[0] if all(name in final for final in finals)]
     return Outcome(
         id=runs[0].info.id,

@@ -7,10 +7,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from gradsift.advisor.comparison import metric_names
+from gradsift.advisor.comparison.differences import Difference, difference
 from gradsift.advisor.comparison.outcomes import WINDOW, Curve, Outcome, curves, mean
-from gradsift.advisor.comparison.verdicts import Difference, difference
 from gradsift.errors import GradsiftError
 from gradsift.records import Floats, Mode, RunData
+
+# An evaluation this near to a run's end, as a share of its steps, counts as being at the end.
+_NEAR_THE_END = 0.01
 
 
 class Quality:
@@ -20,7 +24,7 @@ class Quality:
         self,
         arms: Sequence[Sequence[RunData]],
         metric: str | None,
-        mode: Mode,
+        mode: Mode | None,
         target: float | None,
         scores: Mapping[int, float] | None,
     ) -> None:
@@ -30,21 +34,38 @@ class Quality:
         if metric is not None and scores is None and metric not in shared:
             known = f"They share {', '.join(shared)}." if shared else "Log it with run.log."
             raise GradsiftError(f"Not all of these runs logged {metric!r}. {known}")
-        self.metric = metric or _default(shared, every[0])
-        self._mode = mode
-        self._given = scores is not None
+        self.metric = metric or metric_names.best_held_out(shared) or _loss(shared, every[0])
+        #: Whether the user named the metric, or its name marks it as held out.
+        self.held_out = bool(metric) or metric_names.is_held_out(self.metric or "")
+        usual = metric_names.mode_of(self.metric or "")
+        self.mode: Mode = mode or usual or "min"
         self._scores = scores or {
-            run: mean(list(logged[self.metric].last().values()))
+            run: logged[self.metric].last if self.held_out else logged[self.metric].final()
             for run, logged in self._curves.items()
             if self.metric is not None
         }
+        self.notes = []
+        if usual not in (None, self.mode):
+            self.notes.append(
+                f"The mode is {self.mode}, but the name {self.metric} suggests {usual}. If that is "
+                f"a mistake, compare again with --mode {usual}."
+            )
+        elif self.metric is not None and not (mode or usual):
+            self.notes.append(
+                f"The name {self.metric} does not say whether lower or higher is better. "
+                "If higher is, compare again with --mode max."
+            )
+        if metric and scores is None and metric_names.looks_like_training(metric):
+            self.notes.append(
+                f"{metric} counts as held out because you named it. If it was measured on "
+                "training data, it says little about the model's quality."
+            )
         over_time = [name for name in shared if all(len(one[name].steps) > 1 for one in every)]
         self.target_metric = next(
             (name for name in (self.metric, "loss") if name in over_time), None
         )
         # Times -1 where more is better, so that less always is.
-        self._sign = -1 if mode == "max" and self.target_metric == self.metric else 1
-        self.notes = []
+        self._sign = -1 if self.mode == "max" and self.target_metric == self.metric else 1
         if target is not None and self.target_metric != self.metric:
             self.target_metric, target = None, None
         if self.target_metric is None:
@@ -62,30 +83,47 @@ class Quality:
             return found
         times = [self._seconds_to_target(data.info.id) for data in runs]
         reached = [seconds for seconds in times if seconds is not None]
+        quality = mean([self._scores[data.info.id] for data in runs])
         return dataclasses.replace(
             found,
-            quality=mean([self._scores[data.info.id] for data in runs]),
+            metrics=found.metrics | {self.metric: quality},
+            quality=quality,
             seconds_to_target=mean(reached) if len(reached) == len(times) else None,
         )
 
     def between(self, ours: Sequence[RunData], theirs: Sequence[RunData]) -> Difference | None:
         if self.metric is None or not theirs:
             return None
-        ids = [[data.info.id for data in arm] for arm in (ours, theirs)]
-        if len(ours) == 1 and not self._given:
-            one, other = (list(self._curves[run][self.metric].last().values()) for [run] in ids)
-            if (count := min(len(one), len(other))) > 1:
-                return difference(one[-count:], other[-count:], self._mode, "steps")
-        one, other = ([self._scores[run] for run in arm] for arm in ids)
-        return difference(one, other, self._mode)
+        one, other = ([self._scores[data.info.id] for data in arm] for arm in (ours, theirs))
+        return difference(one, other, self.mode)
 
-    def baseline_was_ahead(self, baseline: RunData, policy: Outcome) -> bool:
-        """Whether the baseline, stopped when the policy ended, was already better."""
-        if self.target_metric != self.metric or policy.quality is None:
-            return False
-        seconds, values = self._smoothed(baseline.info.id)
-        so_far = values[seconds <= policy.seconds]
-        return bool(len(so_far)) and not so_far[-1] >= self._sign * policy.quality
+    def stale_step(self, data: RunData) -> int | None:
+        """The step of a run's last evaluation, if it trained on after that."""
+        curve = self._curves[data.info.id].get(self.metric or "")
+        # A score that is not the logged value was returned after the last step.
+        if curve is None or curve.last != self._scores[data.info.id]:
+            return None
+        step = int(curve.steps[-1])
+        # Many loops evaluate at the top of their last iteration, which is one step early.
+        allowed = max(1, _NEAR_THE_END * len(data.steps))
+        return step if data.steps[-1].step - step > allowed else None
+
+    def lacking_held_out(self) -> tuple[int, str] | None:
+        """A run that did not log the held-out metric that another one did, and that metric."""
+        name = metric_names.best_held_out(n for logged in self._curves.values() for n in logged)
+        runs = (run for run, logged in self._curves.items() if name not in logged)
+        return None if name is None else (next(runs), name)
+
+    def repeats(self, runs: Sequence[RunData]) -> bool:
+        """Whether these runs have the very same score and losses, as if they had one seed."""
+
+        def results(run: int) -> list[float]:
+            logged = self._curves[run]
+            losses = (logged[name].last for name in sorted(logged) if "loss" in name.lower())
+            return [self._scores[run], *losses]
+
+        first, *others = (results(data.info.id) for data in runs)
+        return all(other == first for other in others)
 
     def _smoothed(self, run: int) -> tuple[Floats, Floats]:
         """Times and smoothed values, from the first whole window on: one batch can be lucky."""
@@ -93,7 +131,7 @@ class Quality:
         curve = self._curves[run][self.target_metric]
         values = self._sign * curve.smoothed()
         whole = curve.steps >= min(curve.steps[0] + WINDOW - 1, curve.steps[-1])
-        whole |= np.diff(curve.steps).min() >= WINDOW
+        whole |= not curve.per_batch
         whole &= ~np.isnan(values)
         return curve.seconds[whole], values[whole]
 
@@ -105,7 +143,7 @@ class Quality:
         return float(there[0]) if len(there) else None
 
 
-def _default(shared: Sequence[str], logged: Mapping[str, Curve]) -> str | None:
-    """The loss that is logged most rarely, which is likely the held-out one."""
+def _loss(shared: Sequence[str], logged: Mapping[str, Curve]) -> str | None:
+    """The loss that is logged most rarely, which is likely the least noisy."""
     losses = [name for name in shared if "loss" in name.lower()]
     return min(losses, key=lambda name: len(logged[name].steps), default=None)

@@ -6,9 +6,11 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from gradsift.advisor.comparison.outcomes import Outcome, applied_policy, outcome
+from gradsift.advisor.comparison.differences import Difference
+from gradsift.advisor.comparison.metric_names import in_words
+from gradsift.advisor.comparison.outcomes import Outcome, applied_policy, final_in_words, outcome
 from gradsift.advisor.comparison.quality import Quality
-from gradsift.advisor.comparison.verdicts import Difference, Verdict, judged
+from gradsift.advisor.comparison.verdicts import Verdict, judge
 from gradsift.advisor.cost.pricing import predict, priceable
 from gradsift.errors import PolicyError
 from gradsift.policy import Policy
@@ -16,8 +18,6 @@ from gradsift.records import Mode, RunData
 
 # A control whose time is further than this from the policy's is not a fair one.
 _SAME_TIME = 0.1
-# Identical runs differ by about this much.
-_NO_SAVING = 0.02
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,9 @@ class Comparison:
     saving_deviation: float | None
     predicted_saving: float | None
     metric: str | None
+    #: Whether lower or higher was taken to be better, and whether the metric counts as held out.
+    mode: Mode
+    held_out: bool
     #: The logged name that time to a target goes by, and that target.
     target_metric: str | None
     target: float | None
@@ -64,14 +67,23 @@ class Comparison:
         predicted = self.predicted_saving
         beside = "" if predicted is None else f", predicted {predicted:.1%}"
         lines = [f"Time saved in a step: measured {self.measured_saving:.1%}{spread}{beside}."]
-        if self.against_baseline is not None:
-            lines.append(f"Against the baseline, {self.metric} differs by {self.against_baseline}.")
+        if self.metric is not None:
+            better = in_words(self.mode)
+            lines.append(f"The metric is the final {self.metric}, and {better} counts as better.")
+        differences = {"baseline": self.against_baseline}
+        if self.verdict is None:  # A verdict's summary has this one.
+            differences["control"] = self.against_control
+        lines += [
+            f"Against the {role}, {self.metric} differs by {found}."
+            for role, found in differences.items()
+            if found is not None
+        ]
         return [*lines, self.summary]
 
     def _arm(self, arm: Outcome) -> str:
         parts = [f"{arm.steps} steps in {arm.seconds:.1f} s"]
         if arm.quality is not None:
-            parts.append(f"{self.metric} {arm.quality:.4g}")
+            parts.append(f"{self.metric} {final_in_words(arm.quality)}")
         if self.target is not None:
             when = "never" if arm.seconds_to_target is None else f"at {arm.seconds_to_target:.1f} s"
             parts.append(f"reached {self.target_metric} {self.target:.4g} {when}")
@@ -89,44 +101,20 @@ def compare(
     controls: Sequence[RunData] = (),
     *,
     metric: str | None = None,
-    mode: Mode = "min",
+    mode: Mode | None = None,
     target: float | None = None,
     scores: Mapping[int, float] | None = None,
 ) -> Comparison:
-    """Each list has a run for each seed. `scores`, by run, replace the metric's logged values."""
+    """Each list has a run for each seed. `scores`, by run, replace the metric's logged values.
+
+    Without a `mode`, the metric's name decides whether lower or higher is better.
+    """
     arms = [arm for arm in (baselines, runs, controls) if arm]
     quality = Quality(arms, metric, mode, target, scores)
     a, b, *rest = (quality.add_to(outcome(*arm), arm) for arm in arms)
     savings = [1 - ratio for ratio in _time_ratios(baselines, runs)]
     saving = statistics.fmean(savings)
-    against_baseline = quality.between(runs, baselines)
-    against_control = quality.between(runs, controls)
-    verdict: Verdict | None = None
-    if quality.metric is None or against_baseline is None:
-        summary = (
-            "Quality is unverified. Call run.log(loss=loss) in both runs, or name another logged "
-            "value with --metric."
-        )
-    elif against_control is not None:
-        verdict, summary = judged(against_control, quality.metric)
-    elif applied_policy(runs[0]) is None or a.steps != b.steps:
-        summary = (
-            "There is no verdict. That needs a baseline first, and then a run with a policy that "
-            "trained for as many steps."
-        )
-    elif saving <= _NO_SAVING:  # The baseline is its own control.
-        verdict, summary = judged(against_baseline, quality.metric)
-    elif against_baseline.side >= 0:
-        verdict, summary = "pays", "The policy pays: it is faster, and no worse than the baseline."
-    elif quality.baseline_was_ahead(baselines[0], b):
-        verdict = "loses"
-        summary = "The policy loses to a shorter run: the baseline was ahead of it at equal time."
-    else:
-        fewer = control_steps(baselines, runs, a.steps)
-        summary = (
-            f"Whether that beats a shorter run is unverified. Train plainly for {fewer} steps, "
-            "with the learning-rate schedule rescaled, and name that run with --control."
-        )
+    verdict, summary = judge(quality, baselines, runs, controls, saving)
     control = rest[0] if rest else None
     return Comparison(
         a=a,
@@ -136,10 +124,12 @@ def compare(
         saving_deviation=statistics.stdev(savings) if len(savings) > 1 else None,
         predicted_saving=_predicted(baselines[0], runs[0]),
         metric=quality.metric,
+        mode=quality.mode,
+        held_out=quality.held_out,
         target_metric=quality.target_metric,
         target=quality.target,
-        against_baseline=against_baseline,
-        against_control=against_control,
+        against_baseline=quality.between(runs, baselines),
+        against_control=quality.between(runs, controls),
         verdict=verdict,
         summary=summary,
         policy=applied_policy(runs[0]),

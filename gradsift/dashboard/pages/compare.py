@@ -9,7 +9,7 @@ from dash import html
 
 from gradsift import api
 from gradsift.advisor import Comparison
-from gradsift.advisor.comparison.outcomes import Outcome, applied_policy, curves
+from gradsift.advisor.comparison.outcomes import Outcome, applied_policy, curves, final_in_words
 from gradsift.advisor.cost.preview import skipped
 from gradsift.dashboard.figures import base, costs, lines, maps
 from gradsift.dashboard.run_cache import RunCache
@@ -31,8 +31,8 @@ def draw(builder: PageBuilder, cache: RunCache) -> list[Any]:
     if len(stored) < 2:
         builder.live = True
         how = (
-            "Train once with a policy and once without, using gradsift.apply. Or call "
-            "gradsift.trial, which trains all the runs that a comparison needs."
+            "Train once with a policy and once without, using gradsift.apply. Or run "
+            "gradsift trial, which trains all the runs that a comparison needs."
         )
         return [widgets.message("A comparison needs two runs", how)]
     for key in ("a", "b", "control"):
@@ -57,13 +57,13 @@ def draw(builder: PageBuilder, cache: RunCache) -> list[Any]:
     metric, pick_metric = builder.select(
         "metric",
         "Quality metric",
-        {_AUTO: "a loss"} | {name: name for name in sorted(shared)},
+        {_AUTO: "automatic"} | {name: name for name in sorted(shared)},
         _AUTO,
         150,
     )
-    modes: dict[str, Mode | None] = {"less": None, "more": "max"}
+    modes: dict[str, Mode | None] = {"automatic": None, "less": "min", "more": "max"}
     better, pick_mode = builder.select(
-        "better", "Better is", {name: name for name in modes}, "less", 90
+        "better", "Better is", {name: name for name in modes}, "automatic", 110
     )
     target, pick_target = builder.number(
         "target", "Target", None, placeholder="automatic", hideControls=True
@@ -102,9 +102,9 @@ def draw(builder: PageBuilder, cache: RunCache) -> list[Any]:
                 "Against wall time",
                 builder.chart("by-time", by_time),
                 hint(
-                    "Each point is a mean over 20 steps. A policy is worth using if it ends better "
-                    "than the control, which is a run without a policy, shortened to take the same "
-                    "time."
+                    "A policy is worth using if it ends better than the control, which is a run "
+                    "without a policy, shortened to take the same time. A value that is logged at "
+                    "every step is drawn as its mean over 20 steps."
                 ),
             ),
             card(
@@ -173,14 +173,13 @@ def _verdict(found: Comparison, sides: dict[str, Outcome]) -> list[Any]:
         "Predicted": shown(found.predicted_saving, ".1%"),
     }
     for role, side in sides.items():
-        figures[f"{role.title()}: {side.steps:,} steps in {side.seconds:.1f} s"] = (
-            shown(side.quality, ".4g") or "–"
+        figures[f"{role.title()}: {side.steps:,} steps in {side.seconds:.1f} s"] = final_in_words(
+            side.quality
         )
-    judged = [f"The number shown for each run is its final {found.metric}."] if found.metric else []
     return [
         *widgets.headline(found.summary),
         widgets.tiles(figures),
-        widgets.bullets([*judged, *found.conclusions()[1:-1], *found.notes]),
+        widgets.bullets([*found.conclusions()[1:-1], *found.notes]),
     ]
 
 
