@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import signal
@@ -13,6 +14,7 @@ import gradsift
 from gradsift.advisor.cost.reliability import UNRELIABLE
 from gradsift.attach.compat import patches
 from tests import zoo
+from tests.forking import fork_server
 from tests.timings import store_recorded_timings
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -37,6 +39,13 @@ def _patchable():
 
 
 _UNPATCHED = _patchable()
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # The workers of pytest-xdist share their parent's.
+        stack = contextlib.ExitStack()
+        stack.enter_context(fork_server())
+        config.add_cleanup(stack.close)
 
 
 def pytest_collection_finish():

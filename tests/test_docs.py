@@ -6,7 +6,6 @@ import runpy
 import shlex
 import shutil
 import subprocess
-import sys
 import textwrap
 import warnings
 from itertools import dropwhile, takewhile
@@ -21,6 +20,7 @@ from gradsift.cli import app
 from gradsift.demo.gpt import GPT
 from tests import zoo
 from tests.command import cli
+from tests.forking import FORKED_PYTHON
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -151,7 +151,7 @@ def run_gradsift(arguments):
     if arguments[0] in SERVERS:
         COMMANDS[arguments[0]].make_context(arguments[0], arguments[1:])
     elif arguments[0] == "run":  # It takes over its process.
-        subprocess.run([sys.executable, "-m", "gradsift", *arguments], check=True, timeout=300)
+        subprocess.run([FORKED_PYTHON, "-m", "gradsift", *arguments], check=True, timeout=300)
     else:
         cli(*arguments)
 

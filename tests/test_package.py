@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import gradsift
+from tests.forking import FORKED_PYTHON
 
 ROOT = Path(__file__).parent.parent
 
@@ -44,7 +45,7 @@ def test_the_quick_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
 
 
 def test_the_example_runs():
-    run(sys.executable, ROOT / "examples/quickstart.py")
+    run(FORKED_PYTHON, ROOT / "examples/quickstart.py")
     # Whether so small a model is worth any rule is up to the machine.
     faster = gradsift.load(run="faster")
     rules = gradsift.recommend(total_steps=100).rules
@@ -53,11 +54,11 @@ def test_the_example_runs():
 
 def test_the_trial_example_runs():
     shorter = (ROOT / "examples/trial.py").read_text().replace("STEPS = 150", "STEPS = 25")
-    assert "control: " in run(sys.executable, "-c", shorter)
+    assert "control: " in run(FORKED_PYTHON, "-c", shorter)
 
 
 def test_the_gru_demo_runs():
     command = ("-m", "gradsift", "demo", "--workload", "gru", "--quick", "--no-serve", "--json")
-    result = json.loads(run(sys.executable, *command))
+    result = json.loads(run(FORKED_PYTHON, *command))
     assert "through 128 time steps" in result["advice"]
     assert result["policy"]["metrics"]["held_out_loss"] < 3.2

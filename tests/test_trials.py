@@ -2,7 +2,6 @@ import json
 import math
 import statistics
 import subprocess
-import sys
 import time
 
 import pytest
@@ -13,6 +12,7 @@ from gradsift import advisor, api
 from gradsift.store import delete_run, list_runs, locate, read_run
 from tests import zoo
 from tests.command import cli
+from tests.forking import FORKED_PYTHON
 from tests.profiler.test_tracing import Clock, Slow
 from tests.timings import store_recorded_timings
 
@@ -72,7 +72,7 @@ def test_it_shows_progress_and_stores_every_run_for_compare(train, policy, capsy
     assert "trial run 6 of 6: control, seed 1, 30 steps" in capsys.readouterr().err
     assert [info.status for info in list_runs(locate(None))] == ["finished"] * 6
     assert gradsift.load().frame("metrics").query("name == 'spare'")["value"].tolist() == [2]
-    command = [sys.executable, "-m", "gradsift", "compare", "trial-baseline-seed1"]
+    command = [FORKED_PYTHON, "-m", "gradsift", "compare", "trial-baseline-seed1"]
     printed = subprocess.check_output([*command, "trial-policy-seed1"], text=True, timeout=120)
     assert found.summary in printed and "control (2 seeds)" in printed
     assert found.summary in advisor.report(read_run(locate(None), "trial-policy-seed2")).verdict

@@ -4,7 +4,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 import gradsift
 from tests import zoo
 from tests.dashboard.names import HOSTILE
+from tests.forking import FORKED_PYTHON
 
 expect.set_options(timeout=30_000)
 
@@ -75,7 +75,7 @@ def serve():
 
     def start(db, *options):
         command = [
-            sys.executable,
+            FORKED_PYTHON,
             "-m",
             "gradsift",
             "dashboard",

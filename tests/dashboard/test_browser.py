@@ -2,7 +2,6 @@ import re
 import shutil
 import sqlite3
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ from gradsift.advisor.cost.pricing import predict
 from gradsift.store import read_run
 from tests import zoo
 from tests.dashboard.names import HOSTILE
+from tests.forking import FORKED_PYTHON
 
 pytestmark = pytest.mark.browser
 TABS = ["Overview", "Redundancy", "Layer", "Timing", "Highway", "Policy"]
@@ -267,7 +267,7 @@ def test_behind_a_prefix_with_a_token_and_in_the_dark(serve, page, runs_db, monk
 
 @pytest.mark.parametrize("run", ["1", "3", "6"])
 def test_the_offline_report(browser, zoo_db, run):
-    command = [sys.executable, "-m", "gradsift", "report", "--html", "r.html", "--run", run]
+    command = [FORKED_PYTHON, "-m", "gradsift", "report", "--html", "r.html", "--run", run]
     subprocess.run([*command, "--db", zoo_db], check=True)
     page, faults, address = browser.new_page(offline=True), [], Path("r.html").absolute().as_uri()
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))

@@ -13,6 +13,7 @@ import pytest
 
 import gradsift
 from tests import zoo
+from tests.forking import FORKED_PYTHON
 
 KILLED = -signal.SIGTERM
 
@@ -20,7 +21,7 @@ KILLED = -signal.SIGTERM
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("signals")
-    command = [sys.executable, Path(__file__).with_name("signalled.py")]
+    command = [FORKED_PYTHON, Path(__file__).with_name("signalled.py")]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=400)
     assert "Traceback" not in done.stderr and "Warning" not in done.stderr, done.stderr
     return folder, json.loads(done.stdout)
@@ -92,7 +93,7 @@ def test_importing_and_creating_the_dashboard_changes_no_signal_handler():
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, KILLED), (signal.SIGINT, 0)])
 def test_a_signal_stops_the_dashboard(number, code):
-    command = [sys.executable, "-m", "gradsift", "dashboard", "--port", "0"]
+    command = [FORKED_PYTHON, "-m", "gradsift", "dashboard", "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             said = next(line for line in server.stderr if "the dashboard is at" in line)

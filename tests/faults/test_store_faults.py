@@ -32,6 +32,7 @@ from gradsift.tables import TABLE_NAMES
 from tests import zoo
 from tests.faults import outages, processes
 from tests.faults.outages import quick_writers
+from tests.forking import FORKED_PYTHON
 from tests.store.runs import LONG_S, finish, put, record, sql, steps_of, stored, until, writer
 
 ROOT = Path(__file__).parents[2]
@@ -45,7 +46,7 @@ def file(tmp_path):
 
 
 def test_kill_9_at_20_moments_breaks_no_promise():
-    command = [sys.executable, ROOT / "benchmarks/kills.py", "--moments", "20", "--at-once", "4"]
+    command = [FORKED_PYTHON, ROOT / "benchmarks/kills.py", "--moments", "20", "--at-once", "4"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     kills, kept = np.array(re.findall(r"(\d+) kills.* (\d+) steps kept", done.stdout), int).sum(0)
@@ -148,7 +149,7 @@ assert not opened.stored
 @pytest.mark.parametrize("back", [True, False])
 def test_at_exit_the_rest_is_stored_or_named(file, back):
     ending = "aside.rename(file)" if back else "gradsift.store.writer.run_writer._EXIT_WAIT_S = 0.2"
-    command = [sys.executable, "-c", AT_EXIT + ending, file]
+    command = [FORKED_PYTHON, "-c", AT_EXIT + ending, file]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=LONG_S)
     assert done.returncode == 0, done.stderr
     assert ("could not store steps 0 to 3 of the run mine" in done.stderr) == (not back)

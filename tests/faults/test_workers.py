@@ -1,13 +1,13 @@
 """DataLoader workers neither write nor hang."""
 
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import gradsift
 from gradsift.store import list_runs
+from tests.forking import FORKED_PYTHON
 
 # The run begins at the top level, which a spawned worker runs again.
 SCRIPT = """
@@ -46,7 +46,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize(("method", "epochs"), [("fork", 4), ("spawn", 1)])
 def test_a_worker_that_trains_logs_and_closes_changes_nothing(method, epochs):
     Path("train.py").write_text(SCRIPT)
-    command = [sys.executable, "train.py", method, str(epochs)]
+    command = [FORKED_PYTHON, "train.py", method, str(epochs)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0 and done.stderr.count("profiled") == 1, done.stderr
     [info] = list_runs(Path("gradsift.db").absolute())

@@ -11,9 +11,12 @@ from torch import nn
 
 import gradsift
 from gradsift.integrations._finder import Finder
+from tests.forking import FORKED_PYTHON
 
 EXAMPLE = Path(__file__).parents[2] / "examples/plain_script.py"
-RUN = [sys.executable, "-m", "gradsift", "run"]
+RUN = [FORKED_PYTHON, "-m", "gradsift", "run"]
+#: For a script that must be the first to import torch.
+FRESH_RUN = [sys.executable, *RUN[1:]]
 LOOP = """
 import os, sys, time
 assert "torch" not in sys.modules
@@ -39,7 +42,7 @@ def finish(*command):
 
 
 def test_the_example_is_profiled_unchanged_and_then_takes_a_policy(policy):
-    plain = finish(sys.executable, EXAMPLE, "--steps", "12")
+    plain = finish(FORKED_PYTHON, EXAMPLE, "--steps", "12")
     watched = finish(*RUN, "--steps", "10", "--name", "first", EXAMPLE, "--steps", "12")
     assert (watched.returncode, watched.stdout) == (0, plain.stdout)
     found = gradsift.load(run="first")
@@ -65,14 +68,14 @@ if __name__ == "__main__":
     print(sys.argv)
     sys.exit(7)
 """)
-    done = finish(*RUN, file, "--db", "x", "--", "--help")
+    done = finish(*FRESH_RUN, file, "--db", "x", "--", "--help")
     assert (done.returncode, done.stdout) == (7, f"{[file, '--db', 'x', '--', '--help']}\n")
     assert (gradsift.load().status, gradsift.load().steps) == ("failed", 3)
 
 
 def test_ctrl_c_reaches_the_script():
     file = script("train(torch.ones(3, 2)); print(flush=True); time.sleep(100)")
-    process = subprocess.Popen([*RUN, file], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    process = subprocess.Popen([*FRESH_RUN, file], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     process.stdout.readline()
     process.send_signal(signal.SIGINT)
     assert process.communicate(timeout=60)[1].endswith(b"KeyboardInterrupt\n")
@@ -82,7 +85,7 @@ def test_ctrl_c_reaches_the_script():
 
 def test_a_script_with_no_training_or_none_at_all_is_named():
     Path("idle.py").write_text("print('done')")
-    done = finish(*RUN, "idle.py")
+    done = finish(*FRESH_RUN, "idle.py")
     assert (done.returncode, done.stdout) == (0, "done\n")
     assert "found no training in idle.py" in done.stderr
     assert "There is no script at typo.py" in finish(*RUN, "typo.py").stderr

@@ -6,6 +6,7 @@ import pytest
 
 import gradsift
 from gradsift.store import list_runs, read_run
+from tests.forking import FORKED_PYTHON
 from tests.ranks.launch import ROOT, torchrun
 
 EXAMPLE = ROOT / "examples/with_torchrun.py"
@@ -21,7 +22,7 @@ def the_run():
 
 def test_the_example_applies_a_policy_under_ddp():
     Path("policy.yaml").write_text(FREEZE)
-    said = torchrun(EXAMPLE, "--policy", "policy.yaml")
+    said = torchrun(EXAMPLE, "--policy", "policy.yaml", python=FORKED_PYTHON)
     assert [skip.step for skip in the_run().skips] == list(range(30, 60))
     assert said.count("The policy skipped work in 30 of 60 steps") == 1
 
@@ -29,7 +30,7 @@ def test_the_example_applies_a_policy_under_ddp():
 def test_an_unedited_sharded_script_is_profiled_to_its_last_step():
     script = EXAMPLE.read_text().replace("import gradsift", "from unittest.mock import MagicMock")
     Path("train.py").write_text(script.replace("gradsift.", "MagicMock()."))
-    said = torchrun("-m", "gradsift", "run", "train.py", "--fsdp")
+    said = torchrun("-m", "gradsift", "run", "train.py", "--fsdp", python=FORKED_PYTHON)
     data = the_run()
     assert (data.model.engine, len(data.series["grad_norm"].steps)) == ("FSDP2", 60)
     assert said.count("profiled 60 steps") == 1
@@ -37,7 +38,7 @@ def test_an_unedited_sharded_script_is_profiled_to_its_last_step():
 
 @pytest.mark.parametrize("trainer", ["lightning", "transformers"])
 def test_a_trainers_callback_applies_a_policy_on_two_ranks(trainer):
-    torchrun("-m", "tests.ranks.trainers", trainer)
+    torchrun("-m", "tests.ranks.trainers", trainer, python=FORKED_PYTHON)
     assert (the_run().model.engine, the_run().model.ranks) == ("DDP", 2)
     assert len(gradsift.load().frame("skips"))
     assert Path("weights.0").read_bytes() == Path("weights.1").read_bytes()
