@@ -43,4 +43,4 @@ def unfused(target: Target) -> tuple[str, ...]:
         fused = all(group.get("fused") for group in optimizer.param_groups)
         if "fused" in optimizer.defaults and fits and not fused:
             found.append(type(optimizer).__name__)
-    return tuple(found)
+    return tuple(dict.fromkeys(found))

@@ -138,11 +138,16 @@ class ProfileRun(Run):
             raise _StopError(
                 f"another rank stopped profiling, or used other options. {_EVERY_RANK}"
             )
-        self._tracer.before_update()
-        self._clips.add_to(pending)
+        in_backward = self._steps.in_backward
+        self._tracer.before_update(in_backward=in_backward)
+        self._clips.add_to(pending, in_backward=in_backward)
         if optimizer not in pending.updated and self._reads:
             depth = self._plan.depth(pending.step - self._watched.start)
-            self._statistics.before_update(optimizer, depth, pending)
+            self._statistics.before_update(optimizer, depth, pending, in_backward=in_backward)
+
+    def _after_partial_update(self, optimizer: int, pending: PendingStep) -> None:
+        self._statistics.after_update(pending)
+        self._tracer.after_update_in_backward()
 
     def _after_update(self, optimizer: int, pending: PendingStep) -> None:
         self._statistics.after_update(pending)

@@ -15,6 +15,8 @@ import torch
 
 #: The event of an autograd node has this, and then the node's name.
 NODE_PREFIX = "autograd::engine::evaluate_function: "
+#: The event around an optimizer's `step` or `zero_grad` has this, and then the method's name.
+OPTIMIZER_PREFIX = "Optimizer."
 #: The private operators whose work is counted, without `aten::`.
 SOFTMAX_BACKWARD, LOG_SOFTMAX_BACKWARD = "_softmax_backward_data", "_log_softmax_backward_data"
 

@@ -31,6 +31,13 @@ def step_depth(optimizer: Optimizer) -> int:
     return depth
 
 
+def has_gradient_hook(parameter: Tensor) -> bool:
+    """Whether a hook runs once its gradient is ready, which is where an optimizer may step."""
+    return bool(parameter._post_accumulate_grad_hooks) or "_in_backward_optimizers" in vars(
+        parameter
+    )
+
+
 def runs_last(handle: RemovableHandle) -> bool:
     hooks = handle.hooks_dict_ref()
     return not hooks or next(reversed(hooks)) == handle.id

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree
 
 #: Each writes a gradient times the function's slope to `grad_input`, given the function's output.
@@ -22,6 +23,11 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     return (leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor))
+
+
+def has_no_data(tensor: Tensor) -> bool:
+    """Whether it has a shape alone, as on the meta device or under `FakeTensorMode`."""
+    return tensor.is_meta or type(tensor) is FakeTensor
 
 
 def detached(value: Any) -> Any:

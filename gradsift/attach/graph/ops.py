@@ -35,7 +35,7 @@ class Backward(NamedTuple):
         inputs: Any = None,
         **__: Any,
     ) -> Backward:
-        roots = list(tensors_in(tensors))
+        roots = [tensors] if isinstance(tensors, Tensor) else list(tensors_in(tensors))
         several = isinstance(grad_tensors, list | tuple)
         seeds = list(grad_tensors) if several else [grad_tensors] * len(roots)
         return cls(roots, seeds, not create_graph and inputs is None)

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from gradsift.attach.compat import autograd, patches
 from gradsift.attach.compat.optimizers import mark_scaled
 from gradsift.attach.compat.patches import BACKWARD
-from gradsift.attach.device.clock import Clock
+from gradsift.attach.device.clock import Clock, Stamp
 from gradsift.attach.distributed.comm_timer import CommTimer
 from gradsift.attach.distributed.join import RankJoin
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.hooks.data_wait import DataWaitTimer
+from gradsift.attach.hooks.pass_filter import PassFilter
 from gradsift.attach.hooks.runner import HookRunner
 from gradsift.attach.hooks.updates import UpdateHooks
 from gradsift.attach.lifecycle.closer import RunCloser
@@ -29,6 +30,7 @@ class LoopCallbacks(NamedTuple):
     on_backward: Callable[[Backward], Callable[[], None] | None]
     before_update: Callable[[int, PendingStep], None]
     after_update: Callable[[int, PendingStep], None]
+    after_partial_update: Callable[[int, PendingStep], None]
 
 
 class LoopHooks:
@@ -48,6 +50,12 @@ class LoopHooks:
     ) -> None:
         self.comm_timer = CommTimer(target, clock, lambda *wait: steps.current.waits.append(wait))
         self._data_timer = DataWaitTimer(target, clock)
+        self._filter = PassFilter(target)
+        self._clock = clock
+        self._has_ranks = target.parallelism is not None
+        # Whether an outermost backward pass is under way, and the optimizers that updated in it.
+        self._in_pass = False
+        self._updated_in_pass: set[int] = set()
         self._error_handler = target.error_handler
         self._callbacks = callbacks
         self._steps = steps
@@ -65,6 +73,7 @@ class LoopHooks:
             )
             for number, optimizer in enumerate(target.optimizers)
         ]
+        self._backward_ending = target.error_handler.wrap(self._end_backward)
         self._backward_listener = target.error_handler.wrap(self._begin_backward)
         BACKWARD.listen(self._backward_listener)
         self._scaler_listener = target.error_handler.wrap(mark_scaled)
@@ -99,45 +108,88 @@ class LoopHooks:
             hooks.remove()
 
     def _begin_backward(self, *args: Any, **kwargs: Any) -> Callable[[], None] | None:
-        self._steps.count_backward()
-        self._data_timer.remove()
-        backward = Backward.of(*args, **kwargs)
+        backward, nested = Backward.of(*args, **kwargs), autograd.in_backward()
+        if not self._filter.accepts(backward.roots, nested=nested):
+            return None
         call = self._runner.call
+        self._data_timer.remove()
+        if self._steps.ended_by_backward and self._steps.previous is not None:
+            call(self._finish_previous_step)  # It was waiting for an optimizer that never came.
+            if self._closer.ended:
+                return None
+        self._steps.count_backward()
         run_done = call(self._callbacks.on_backward, backward)
-        nested = autograd.in_backward()
-        timer_done = None if nested else call(self.comm_timer.on_backward, backward.roots)
-        return self._error_handler.wrap(
-            functools.partial(call, self._end_backward, timer_done, run_done)
-        )
+        if nested:
+            return run_done and functools.partial(self._error_handler.wrap(call), run_done)
+        timer_done = call(self.comm_timer.on_backward, backward.roots) if self._has_ranks else None
+        self._in_pass = True
+        return functools.partial(self._backward_ending, timer_done, run_done)
 
-    def _end_backward(self, *actions: Callable[[], None] | None) -> None:
-        for action in filter(None, actions):
-            action()
+    def _end_backward(self, *endings: Callable[[], None] | None) -> None:
+        self._in_pass = False
+        self._runner.call(self._after_backward, endings)
+
+    def _after_backward(self, endings: tuple[Callable[[], None] | None, ...]) -> None:
+        for ending in endings:
+            if ending is not None:
+                ending()
+        steps = self._steps
+        if self._updated_in_pass:
+            updated, self._updated_in_pass = self._updated_in_pass, set()
+            if steps.count_pass_with_updates():
+                self._finish_previous_step()
+                if not self._closer.ended:
+                    if 0 not in updated:
+                        steps.read_first_optimizer()
+                    self._end_step(self._clock.stamp())
+                    self._await_data()
+                return
         # Another micro-batch may follow. The first step's waits are not timed: they are set-up.
-        waits = self._steps.current.data_waits
-        if waits and not self._steps.updating and not autograd.in_backward():
-            self._data_timer.start(waits)
+        if steps.current.data_waits and not steps.updating:
+            self._data_timer.start(steps.current.data_waits)
 
     def _begin_update(self, optimizer: int) -> bool:
         """Whether the update counts."""
+        steps = self._steps
+        steps.in_backward = self._in_pass and autograd.in_backward()
+        if steps.ended_by_backward and steps.step_of(optimizer) is steps.current:
+            return False  # It has had no gradient since it updated inside the pass.
         self._data_timer.remove()
         self._ranks.join()
-        if self._closer.ended or self._steps.overflowed(optimizer):
+        if self._closer.ended or steps.overflowed(optimizer):
             return False
-        if optimizer == 0:
-            self._finish_previous_step()
-            if self._closer.ended:
-                return False
-            self._steps.read_first_optimizer()
-        self._callbacks.before_update(optimizer, self._steps.step_of(optimizer))
-        self._steps.start_timer(optimizer)
+        if optimizer == 0 and not steps.ended_by_backward:
+            if not steps.in_backward and steps.previous is not None:
+                self._finish_previous_step()
+                if self._closer.ended:
+                    return False
+            steps.read_first_optimizer()
+        self._callbacks.before_update(optimizer, steps.step_of(optimizer))
+        steps.start_timer(optimizer)
         return True
 
     def _end_update(self, optimizer: int) -> None:
-        stopped = self._steps.stop_timer(optimizer)
+        steps = self._steps
+        stopped, pending = steps.stop_timer(optimizer), steps.step_of(optimizer)
+        steps.count_update(optimizer)
+        if steps.in_backward:
+            self._updated_in_pass.add(optimizer)
+            self._callbacks.after_partial_update(optimizer, pending)
+            return
+        if optimizer != 0:
+            self._callbacks.after_update(optimizer, pending)
+        elif steps.ended_by_backward:
+            self._callbacks.after_partial_update(optimizer, pending)
+        else:
+            self._end_step(stopped)
+        self._await_data()
+
+    def _end_step(self, stopped: Stamp) -> None:
         patches.reinstall()
-        self._callbacks.after_update(optimizer, self._steps.step_of(optimizer))
-        self._steps.count_update(optimizer, stopped)
+        self._callbacks.after_update(0, self._steps.current)
+        self._steps.end_step(stopped)
+
+    def _await_data(self) -> None:
         if self._steps.previous_is_complete:
             self._finish_previous_step()
         if not self._closer.ended:

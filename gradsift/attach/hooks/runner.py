@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from gradsift.attach.compat import autograd
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.hooks.errors import HookErrorHandler, reraise_if_users
 from gradsift.attach.lifecycle.closer import RunCloser
@@ -46,7 +47,10 @@ class HookRunner:
             return action(*args)
         except Exception as error:
             reraise_if_users(error)
-            self._on_error(error)
+            if self._error_handler.strict or not autograd.in_backward():
+                self._on_error(error)
+            else:  # Inside a pass, torch's profiler cannot be stopped. The pass's end will do it.
+                self._error_handler.error = error
             return None
         finally:
             step = self._steps.current

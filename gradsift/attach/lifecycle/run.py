@@ -67,7 +67,12 @@ class Run:
         self._loop = LoopHooks(
             target,
             clock,
-            LoopCallbacks(self._on_backward, self._before_update, self._after_update),
+            LoopCallbacks(
+                self._on_backward,
+                self._before_update,
+                self._after_update,
+                self._after_partial_update,
+            ),
             steps=self._steps,
             queue=self._queue,
             ranks=self._ranks,
@@ -142,7 +147,11 @@ class Run:
         raise NotImplementedError
 
     def _after_update(self, optimizer: int, pending: PendingStep) -> None:
-        """An optimizer has updated its weights. The first one's update ends the step."""
+        """An optimizer has updated its weights. The call for the first one ends the step.
+
+        If optimizers update inside `backward()`, that call comes once, when the outermost pass has
+        ended, whether or not the first optimizer was among them.
+        """
         raise NotImplementedError
 
     def _on_error(self, error: Exception) -> None:
@@ -154,6 +163,11 @@ class Run:
         raise NotImplementedError
 
     # What it may fill in.
+
+    def _after_partial_update(self, optimizer: int, pending: PendingStep) -> None:
+        """An optimizer has updated its weights, in a step that a backward pass ends."""
+        if optimizer != 0:
+            self._after_update(optimizer, pending)
 
     def _wants(self, step: int) -> bool:
         """Whether a step belongs to the run. It ends when the next one does not."""

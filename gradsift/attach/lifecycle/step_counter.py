@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from gradsift.attach.compat.optimizers import overflow_flag
+from gradsift.attach.compat.optimizers import has_gradient_hook, overflow_flag
 from gradsift.attach.device.clock import Clock, Stamp
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
@@ -16,6 +16,9 @@ class StepCounter:
     A step ends with the first optimizer's update. Another optimizer may update just before that,
     or just after it. An update that a gradient scaler cancels is no step: `wait_for_overflow` says
     whether that must be known at once, even if it means waiting for the device.
+
+    Optimizers may also update inside `backward()`. The step then ends with that pass, unless the
+    first optimizer is one that updates after it.
     """
 
     def __init__(
@@ -27,6 +30,13 @@ class StepCounter:
         #: The step of the latest backward pass, which logged values belong to.
         self.latest = self.current
         self.backward_passes = 0
+        #: Whether the update under way is inside a backward pass.
+        self.in_backward = False
+        #: Whether the latest backward pass ended a step.
+        self.ended_by_backward = False
+        # The optimizers that have ever updated inside a pass, and whether the first has outside.
+        self._inside: set[int] = set()
+        self._first_outside = False
         self._optimizers = target.optimizers
         self._clock = clock
         self._wait_for_overflow = wait_for_overflow
@@ -52,10 +62,11 @@ class StepCounter:
     def count_backward(self) -> None:
         self.latest = self.current
         self.backward_passes += 1
+        self.ended_by_backward = False
 
     def step_of(self, optimizer: int) -> PendingStep:
         previous = self.previous
-        if previous is not None and optimizer not in previous.updated:
+        if previous is not None and optimizer not in previous.updated and not self.in_backward:
             return previous
         return self.current
 
@@ -86,15 +97,33 @@ class StepCounter:
         self.step_of(optimizer).updates += zip(stamps[::2], stamps[1::2], strict=False)
         return stamps[-1]
 
-    def count_update(self, optimizer: int, stopped: Stamp) -> None:
+    def count_update(self, optimizer: int) -> None:
+        if self.in_backward:
+            self._inside.add(optimizer)
+        else:
+            self.step_of(optimizer).updated.add(optimizer)
+            self._first_outside |= optimizer == 0
+
+    def count_pass_with_updates(self) -> bool:
+        """A backward pass in which optimizers updated has ended. Whether the step ends with it."""
+        self.current.updated |= self._inside
+        self.ended_by_backward = 0 in self._inside or not self._first_is_still_to_update()
+        return self.ended_by_backward
+
+    def end_step(self, stopped: Stamp) -> None:
         """The time since `stopped` was gradsift's own."""
-        pending = self.step_of(optimizer)
-        pending.updated.add(optimizer)
-        if optimizer == 0:
-            pending.ended = self._clock.stamp()
-            pending.overhead_s += pending.ended.host - stopped.host
-            self.latest = pending  # Also for gradients that came from `autograd.grad`.
-            self.previous, self.current = pending, PendingStep(pending.step + 1, pending.ended)
+        pending = self.current
+        pending.ended = self._clock.stamp()
+        pending.overhead_s += pending.ended.host - stopped.host
+        self.latest = pending  # Also for gradients that came from `autograd.grad`.
+        self.previous, self.current = pending, PendingStep(pending.step + 1, pending.ended)
+
+    def _first_is_still_to_update(self) -> bool:
+        """One whose parameters have been frozen so far has not shown where it updates."""
+        held = (p for group in self._optimizers[0].param_groups for p in group["params"])
+        return self._first_outside or any(
+            p.grad is not None and not has_gradient_hook(p) for p in held
+        )
 
     def _reads_overflow_later(self, optimizer: int) -> bool:
         return optimizer == 0 and not self._wait_for_overflow and self._clock.lags

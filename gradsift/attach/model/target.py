@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
@@ -60,6 +61,8 @@ class Target:
         self.compiled = False
         #: It is under `nn.DataParallel`, whose copies of the layers we never see.
         self.replicated = False
+        #: The thread that last trained the model, or else the one that attached to it.
+        self.thread = threading.get_ident()
         self.error_handler = HookErrorHandler()
         self._wrappers: list[nn.Module] = []
         self.module_names: list[str] = []

@@ -44,7 +44,7 @@ def operators(events: Sequence[Event], on_cuda: bool) -> list[_Operator]:
     # What comes before the first node only makes the loss's seed, and bears the trace's start-up.
     first = min((e.start_ns for e in events if e.name.startswith(NODE_PREFIX)), default=0)
     on_host = (e for e in events if e.on_host and not e.launched_by and e.start_ns >= first)
-    for event in sorted(on_host, key=lambda e: (e.thread, e.start_ns, -e.end_ns)):
+    for event in _without_updates(sorted(on_host, key=lambda e: (e.thread, e.start_ns, -e.end_ns))):
         while stack and (
             stack[-1][0].thread != event.thread or stack[-1][0].end_ns <= event.start_ns
         ):
@@ -70,6 +70,17 @@ def operators(events: Sequence[Event], on_cuda: bool) -> list[_Operator]:
             if "::" in name and "autograd::" not in name and not name.startswith("FSDP::"):
                 operator.kernels.append((name, max(0, own_ns[id(operator)])))
     return [operator for operator in found if operator.kernels]
+
+
+def _without_updates(events: Sequence[Event]) -> Iterator[Event]:
+    """An optimizer that steps inside the backward pass is no part of it."""
+    update: Event | None = None
+    for event in events:
+        if update is None or event.thread != update.thread or event.start_ns >= update.end_ns:
+            if event.name.startswith(kineto.OPTIMIZER_PREFIX):
+                update = event
+            else:
+                yield event
 
 
 def _rows(operator: _Operator) -> Iterator[tuple[str, int, tuple[float, float] | None]]:

@@ -34,9 +34,9 @@ class ClipRecorder:
     def forget(self) -> None:
         self._calls = []
 
-    def add_to(self, pending: PendingStep) -> None:
+    def add_to(self, pending: PendingStep, *, in_backward: bool) -> None:
         for clip in self._calls:
-            pending.jobs.append(_job(clip, self._size(clip, pending)))
+            pending.jobs.append(_job(clip, self._size(clip, pending), partial=in_backward))
         self.forget()
 
     def _on_clip(self, clip: Clip) -> None:
@@ -53,13 +53,16 @@ class ClipRecorder:
         return lambda: float(np.linalg.norm(sizes(), order))
 
 
-def _job(clip: Clip, read: Callable[[], float]) -> Callable[[PendingStep], None]:
+def _job(clip: Clip, read: Callable[[], float], *, partial: bool) -> Callable[[PendingStep], None]:
+    """A `partial` clip is of one part of the gradient, and the norms of the parts add up."""
+
     def store(pending: PendingStep) -> None:
         size = read()
         pending.columns["clipped"] = size > float(clip.limit) or pending.columns.get(
             "clipped", False
         )
         if clip.by_norm:
-            pending.columns["norm_before_clip"] = size
+            others = pending.columns.get("norm_before_clip", 0.0) if partial else 0.0
+            pending.columns["norm_before_clip"] = math.hypot(size, others)
 
     return store

@@ -38,12 +38,18 @@ class _Reading:
 
     depth: Depth
     numbers: list[int]
-    norms: Callable[[], Floats]
+    #: Each gives those of some of the parameters, in order.
+    norms: list[Callable[[], Floats]]
     scale: Tensor | float
+    #: How many elements each parameter has.
+    sizes: list[int] = field(default_factory=list)
     gradients: list[Values] = field(default_factory=list)
     weights_before: list[Values] = field(default_factory=list)
     weights_after: list[Values] = field(default_factory=list)
     heads: list[tuple[Attention, Values]] = field(default_factory=list)
+
+    def all_norms(self) -> Floats:
+        return np.concatenate([part() for part in self.norms])
 
 
 class StatisticsCollector:
@@ -62,8 +68,12 @@ class StatisticsCollector:
         self._exact = exact
         self._width = len(target.parameters)
         self._sampler = tensors.Sampler(clock, exact=exact)
-        self._attention: list[Attention] | None = None
+        self._attention: dict[int, list[Attention]] | None = None
         self._reading: _Reading | None = None
+        # The reading that updates inside a step's backward pass add to, and what each has read.
+        self._joint: _Reading | None = None
+        self._joint_step: PendingStep | None = None
+        self._read: set[tuple[int, int]] = set()
         # Each parameter's last kept gradient, with its step.
         self._kept: dict[int, tuple[int, Elements]] = {}
         self._statistics = [statistic(self._width) for statistic in statistics.stored()]
@@ -71,46 +81,71 @@ class StatisticsCollector:
         self._of_updates = [s for s in self._statistics if isinstance(s, UpdateStatistic)]
         self._of_pairs = [s for s in self._statistics if isinstance(s, PairStatistic)]
 
-    def before_update(self, optimizer: int, depth: Depth, pending: PendingStep) -> None:
-        parameters = self._target.parameters
+    def before_update(
+        self, optimizer: int, depth: Depth, pending: PendingStep, *, in_backward: bool
+    ) -> None:
         gradients = self._target.gradients(self._target.held_by(optimizer))
+        if pending is not self._joint_step:
+            self._joint, self._joint_step, self._read = None, pending, set()
+        if in_backward:  # One optimizer may step from the hook of each of its parameters.
+            gradients = {n: one for n, one in gradients.items() if (optimizer, n) not in self._read}
+            self._read.update((optimizer, number) for number in gradients)
         started = time.perf_counter()
         norms = tensors.norms(list(gradients.values()), self._clock, exact=self._exact)
         pending.reading_s += time.perf_counter() - started
         scale = self._clock.keep(self._target.gradient_scale(optimizer))
-        reading = self._reading = _Reading(depth, list(gradients), norms, scale)
-        if depth >= Depth.KEEP:
-            reading.gradients = [self._sampler.take(gradient) for gradient in gradients.values()]
-        if depth >= Depth.STATISTICS:
-            weights = [parameters[number] for number in gradients]
-            reading.weights_before = [self._sampler.take(weight) for weight in weights]
-            if self._attention is None:  # Only now do lazy modules have their shapes.
-                self._attention = find_attention(self._target)
-            for attention in self._attention:
-                if values := heads.read_heads(attention, gradients, self._sampler, self._clock):
-                    reading.heads.append((attention, values))
+        # Hundreds of small readings would each pay for every statistic's formula.
+        joins = in_backward and self._channel is None and not isinstance(scale, Tensor)
+        reading = self._joint if joins and self._joint else _Reading(depth, [], [], scale)
+        if joins and self._joint is None:
+            self._joint = reading
+            pending.jobs.append(lambda done: self._store(reading, done))
+        self._reading = reading
+        reading.numbers += gradients
+        reading.norms.append(norms)
+        if reading.depth >= Depth.KEEP:
+            reading.gradients += [self._sampler.take(gradient) for gradient in gradients.values()]
+        if reading.depth >= Depth.STATISTICS:
+            self._read_weights_and_heads(reading, gradients)
 
     def after_update(self, pending: PendingStep) -> None:
         reading, self._reading = self._reading, None
-        if reading is not None:
-            if reading.depth >= Depth.STATISTICS:
-                weights = (self._target.parameters[number] for number in reading.numbers)
-                reading.weights_after = [self._sampler.take(weight) for weight in weights]
+        if reading is None:
+            return
+        if reading.depth >= Depth.STATISTICS:
+            updated = reading.numbers[len(reading.weights_after) :]
+            weights = (self._target.parameters[number] for number in updated)
+            reading.weights_after += [self._sampler.take(weight) for weight in weights]
+        if reading is not self._joint:
             if self._channel is not None:
                 self._share(reading, pending, leads=self._channel.leads)
             pending.jobs.append(lambda done: self._store(reading, done))
 
     def release(self) -> None:
         self._kept.clear()
+        self._joint = self._joint_step = None
         self._sampler = tensors.Sampler(self._clock)
+
+    def _read_weights_and_heads(self, reading: _Reading, gradients: dict[int, Tensor]) -> None:
+        weights = [self._target.parameters[number] for number in gradients]
+        reading.weights_before += [self._sampler.take(weight) for weight in weights]
+        reading.sizes += [weight.numel() for weight in weights]
+        if self._attention is None:  # Only now do lazy modules have their shapes.
+            self._attention = {}
+            for attention in find_attention(self._target):
+                self._attention.setdefault(attention.weight, []).append(attention)
+        for number, gradient in gradients.items():
+            for attention in self._attention.get(number, ()):
+                values = heads.read_heads(attention, gradient, self._sampler, self._clock)
+                reading.heads.append((attention, values))
 
     def _share(self, reading: _Reading, pending: PendingStep, *, leads: bool) -> None:
         """Turn a reading of this rank's parts into one of the whole tensors."""
         parameters = self._target.parameters
         counts = {n: leads or shards.is_first_copy(parameters[n]) for n in reading.numbers}
-        own, counted = reading.norms, np.array([*counts.values()], bool)
+        [own], counted = reading.norms, np.array([*counts.values()], bool)
         squares = pending.share(lambda: np.where(counted, own(), 0) ** 2, counts=True)
-        reading.norms = lambda: np.sqrt(squares())
+        reading.norms = [lambda: np.sqrt(squares())]
         for samples in (reading.gradients, reading.weights_before, reading.weights_after):
             pairs = zip(samples, counts.values(), strict=False)
             samples[:] = [pending.share(values, counts=flag) for values, flag in pairs]
@@ -124,7 +159,7 @@ class StatisticsCollector:
         gradients = [values() for values in reading.gradients]
         with np.errstate(all="ignore"):
             self._store_norms(
-                Norms(np.array(reading.numbers, int), reading.norms() / scale), pending
+                Norms(np.array(reading.numbers, int), reading.all_norms() / scale), pending
             )
             if scale != 1:
                 gradients = [concatenate([gradient]) / scale for gradient in gradients]
@@ -148,7 +183,7 @@ class StatisticsCollector:
         numbers = reading.numbers[batch]
         update = Update(
             np.array(numbers),
-            sizes=np.array([self._target.parameters[n].numel() for n in numbers], float),
+            sizes=np.array(reading.sizes[batch], float),
             gradients=gradients,
             before=[values() for values in reading.weights_before[batch]],
             after=[values() for values in reading.weights_after[batch]],

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,12 +16,9 @@ _SAMPLE_OF_A_HEAD = 2048
 
 
 def read_heads(
-    attention: Attention, gradients: Mapping[int, Tensor], sampler: tensors.Sampler, clock: Clock
-) -> tensors.Values | None:
+    attention: Attention, gradient: Tensor, sampler: tensors.Sampler, clock: Clock
+) -> tensors.Values:
     """The same elements of each head's gradient, one head after another."""
-    if attention.weight not in gradients:
-        return None
-    gradient = gradients[attention.weight]
     # A view with no data gives the places, and works for a sharded gradient too.
     queries = attention.queries(torch.empty(gradient.shape, device="meta"))
     (_, rows, columns), (by_head, by_row, by_column) = queries.shape, queries.stride()

@@ -62,9 +62,13 @@ class StepTracer:
             return None if seen is None else seen.release
         return None if self._current is None else self._current.on_backward(roots)
 
-    def before_update(self) -> None:
+    def before_update(self, *, in_backward: bool) -> None:
         if isinstance(self._current, TimedStep):
-            self._current.before_update()
+            self._current.before_update(in_backward=in_backward)
+
+    def after_update_in_backward(self) -> None:
+        if isinstance(self._current, TimedStep):
+            self._current.after_update_in_backward()
 
     def end(self, pending: PendingStep) -> None:
         """Add the trace to its step."""

@@ -48,6 +48,8 @@ class TimedStep:
         self.timeline = Timeline(clock)
         # The end of the latest backward pass, then the start of the update.
         self._between: list[Stamp] = []
+        # The account that an update inside a backward pass has interrupted.
+        self._interrupted: Hashable = None
         self.graph_tracer = GraphTracer(target, self.timeline)
         self.calls = self.graph_tracer.calls
         self.effects = BranchEffects(Sampler(clock), self.timeline, target.error_handler)
@@ -76,9 +78,14 @@ class TimedStep:
 
         return end
 
-    def before_update(self) -> None:
-        if len(self._between) == 1:
+    def before_update(self, *, in_backward: bool) -> None:
+        if in_backward:  # The optimizer's time is not that of the node whose hook calls it.
+            self._interrupted = self.timeline.switch(None)
+        elif len(self._between) == 1:
             self._between.append(self._clock.stamp())
+
+    def after_update_in_backward(self) -> None:
+        self.timeline.switch(self._interrupted)
 
     def between_s(self) -> float:
         """From the last backward pass to the update."""

@@ -29,6 +29,16 @@ def test_each_nested_step_has_a_frame_of_its_own():
     assert depths == [(1, 0), (0, 2)]
 
 
+@uses("_post_accumulate_grad_hooks", "_in_backward_optimizers")
+def test_a_parameter_shows_the_hooks_in_which_an_optimizer_may_step():
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    plain, hooked, applied = (torch.nn.Parameter(torch.ones(1)) for _ in range(3))
+    hooked.register_post_accumulate_grad_hook(print)
+    _apply_optimizer_in_backward(SGD, [applied], {})
+    assert [*map(optimizers.has_gradient_hook, (plain, hooked, applied))] == [False, True, True]
+
+
 @uses("hooks_dict_ref")
 def test_a_step_hook_can_be_moved_to_the_end():
     optimizer, order = SGD(parameters()), []

@@ -23,6 +23,14 @@ def test_tensors_are_found_and_detached_in_any_nesting():
     assert detached == nested and not detached["a"][0].requires_grad
 
 
+@uses("_subclasses.fake_tensor.FakeTensor")
+def test_meta_and_fake_tensors_have_no_data():
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(1)
+    given = [torch.ones(1), torch.ones(1, device="meta"), fake]
+    assert [*map(tensors.has_no_data, given)] == [False, True, True]
+
+
 @uses("_foreach_norm")
 def test_many_norms_in_a_wider_type():
     found = tensors.foreach_norm([torch.tensor([3.0, 4.0]), torch.ones(4)], torch.float64)
