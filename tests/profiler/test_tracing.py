@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gradsift
 from gradsift.advisor.analysis.kernels import summarize_kernels
+from gradsift.attach.compat import node_names
 from gradsift.profiler.timing import products
 from gradsift.store import locate, read_run
 from tests import zoo
@@ -158,7 +159,7 @@ def test_products_compute_their_gradients_in_the_order_that_we_assume(product, b
         result.sum().backward()
     shapes = [e.input_shapes for e in traced.events() if e.name in ("aten::mm", "aten::bmm")]
     made = [(left[-2], right[-1]) for left, right in shapes]
-    assert made == [sizes[slot] for slot in products.SLOTS[result.grad_fn.name()]]
+    assert made == [sizes[slot] for slot in node_names.PRODUCT_SLOTS[result.grad_fn.name()]]
 
 
 @pytest.mark.parametrize("name", ["mlp", "resnet", "pre_ln"])
