@@ -5,6 +5,7 @@ The names in `__all__` are the public API. So are the two `GradsiftCallback` cla
 """
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
 from gradsift.errors import GradsiftError, GradsiftWarning
@@ -22,6 +23,7 @@ __all__ = [
     "Policy",
     "apply",
     "load",
+    "log",
     "profile",
     "recommend",
     "trial",
@@ -36,6 +38,18 @@ _HOMES = {
     "recommend": "gradsift.api",
     "trial": "gradsift.trials",
 }
+
+
+def log(**values: _typing.SupportsFloat) -> None:
+    """Store numbers, or tensors of one element, with this process's latest run.
+
+    Unlike `run.log`, it also stores what comes after a profile's last step, or after the run has
+    ended. With no run it does nothing, so a script that calls it still runs under plain `python`.
+    """
+    # If this module was never loaded there is no run, and loading it would import torch.
+    logger = _sys.modules.get("gradsift.attach.lifecycle.metric_logger")
+    if logger is not None and logger.LastingLog.latest is not None:
+        logger.LastingLog.latest.log(values)
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -35,6 +35,7 @@ CALLS = {
     "recommend": "(db=None, *, run=None, total_steps=None, goal='balanced', min_cosine=0.99)",
     "trial": "(train, policy, *, total_steps, metric, mode='min', seeds=3, target=None, db=None)",
     "load": "(db=None, *, run=None)",
+    "log": "(**values)",
 }
 CALLBACK = "(policy=None, *, db=None, name=None, steps=1000)"
 RUN = {"id", "name", "log(**metrics)", "close()"}
@@ -62,7 +63,8 @@ RULES = {
 COMMANDS = {
     "demo": "--workload=gpt --quick --no-serve --host=127.0.0.1 --port=8050 --json",
     "dashboard": "--host=127.0.0.1 --port=8050 --root-path",
-    "run": "SCRIPT ARGUMENTS --policy --total-steps --start-step --steps=1000 --model --name",
+    "run": "SCRIPT ARGUMENTS --policy --total-steps --start-step --steps=1000 --model --name "
+    "--metric --pattern",
     "runs": "--json",
     "delete": "RUN",
     "report": "--run --json --html --force",

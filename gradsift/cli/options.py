@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -35,4 +36,14 @@ TotalSteps = Annotated[
 Host = Annotated[str, typer.Option("--host", help="The address to listen on.")]
 Port = Annotated[
     int, typer.Option("--port", min=0, max=65535, help="The port to listen on. 0 picks a free one.")
+]
+Script = Annotated[Path, typer.Argument(help="A Python file that trains a model.")]
+Pattern = Annotated[
+    str | None,
+    typer.Option(
+        "--pattern",
+        metavar="REGEX",
+        help="A regular expression that finds the value of --metric in a line that the script "
+        "prints. Put the number in its first group, as in 'val loss (\\S+)'.",
+    ),
 ]

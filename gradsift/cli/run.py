@@ -8,9 +8,10 @@ from typing import Annotated
 
 import typer
 
-from gradsift.cli.options import Db, TotalSteps
+from gradsift.cli.options import Db, Pattern, Script, TotalSteps
 from gradsift.errors import GradsiftError
 from gradsift.files import user_path
+from gradsift.integrations import _printed, _script
 from gradsift.policy import Policy
 from gradsift.policy.resolved import uses_shares
 from gradsift.store import catalogue, locate
@@ -27,7 +28,7 @@ class StartScript(BaseException):
 
 
 def run(
-    script: Annotated[Path, typer.Argument(help="A Python file that trains a model.")],
+    script: Script,
     arguments: Annotated[list[str] | None, typer.Argument(help="Arguments for the script.")] = None,
     policy: Annotated[
         Path | None,
@@ -52,16 +53,26 @@ def run(
         ),
     ] = None,
     name: Annotated[str | None, typer.Option("--name", help="A name for the run.")] = None,
+    metric: Annotated[
+        str | None,
+        typer.Option(
+            "--metric", metavar="NAME", help="The name under which to store what --pattern finds."
+        ),
+    ] = None,
+    pattern: Pattern = None,
     db: Db = None,
 ) -> None:
     """Profile a training script, or apply a policy to it.
 
     The script needs no edits. Put gradsift's options before its name, and its own after it.
     """
-    from gradsift.integrations._script import Script
-
-    if not (script := user_path(script)).is_file():
-        raise GradsiftError(f"There is no script at {script}. Give the path of a Python file.")
+    script = existing_script(script)
+    if metric is not None and pattern is None:
+        raise GradsiftError(
+            "--metric names the values that --pattern finds, so pass --pattern too. What the "
+            "script passes to gradsift.log, or its trainer logs, is stored without either."
+        )
+    printed = None if pattern is None else _printed.Pattern.checked(metric, pattern)
     chosen, path = None if policy is None else Policy.load(policy), locate(db)
     if chosen is not None and total_steps is None and uses_shares(chosen):
         raise GradsiftError(
@@ -69,5 +80,11 @@ def run(
             "Pass --total-steps, the number of optimizer steps, before the script's name."
         )
     catalogue(path)  # A database that cannot be used is refused before the script starts.
-    options = chosen, path, name, steps, total_steps, start_step, model or ()
-    raise StartScript(Script(script, arguments or (), *options).run)
+    options = chosen, path, name, steps, total_steps, start_step, model or (), printed
+    raise StartScript(_script.Script(script, arguments or (), *options).run)
+
+
+def existing_script(given: Path) -> Path:
+    if not (script := user_path(given)).is_file():
+        raise GradsiftError(f"There is no script at {script}. Give the path of a Python file.")
+    return script

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradsift.attach.compat import autograd, engines
@@ -18,10 +18,11 @@ from gradsift.attach.compat.patches import BACKWARD, OPTIMIZER_INIT
 from gradsift.attach.hooks.modules import ModuleListener
 from gradsift.attach.model.target import Modules
 from gradsift.errors import GradsiftError
+from gradsift.integrations._by_hand import HandUpdates
 
 
 class Finder:
-    """Calls `found` as the first training pass begins, or `failed` if it cannot tell what is meant.
+    """Calls `found` as a new optimizer's first training pass begins, or `failed` if it is unclear.
 
     `names` are the script's variables that hold the model, if the user has said.
     """
@@ -37,26 +38,47 @@ class Finder:
         self._failed = failed
         self._pid = os.getpid()
         self._optimizers: list[weakref.ref[Optimizer]] = []
-        # Modules that hold nothing of the optimizers made so far.
+        # Modules that hold nothing of those optimizers.
         self._strangers: set[int] = set()
+        self._first = True
+        self._saw_call = False
         self._listener = ModuleListener(enter=self._on_call)
-        OPTIMIZER_INIT.listen(self._on_creation)
+        OPTIMIZER_INIT.listen_to_results(self._on_creation)
+
+    @property
+    def looking(self) -> bool:
+        """Whether there is an optimizer whose model has not been run yet."""
+        return bool(self._alive())
+
+    def look_for(self, optimizer: Optimizer) -> None:
+        """Find this optimizer's model when it is next run."""
+        self._optimizers = [*map(weakref.ref, dict.fromkeys([*self._alive(), optimizer]))]
+        self._strangers.clear()
+        self._listener.start()
+        BACKWARD.stop(self._on_backward)
+        if not self._saw_call:
+            BACKWARD.listen(self._on_backward)
+
+    def model_of(self, parameters: Sequence[Tensor]) -> Modules:
+        """The model that these parameters are trained as, when no optimizer holds them."""
+        return self._named() if self._names else _owner([set(map(id, parameters))], None)
 
     def stop(self) -> None:
         OPTIMIZER_INIT.stop(self._on_creation)
+        self._stop_looking()
+
+    def _stop_looking(self) -> None:
         BACKWARD.stop(self._on_backward)
         self._listener.stop()
 
-    def _on_creation(self, optimizer: Optimizer, *_: Any, **__: Any) -> None:
-        self._optimizers.append(weakref.ref(optimizer))
-        self._strangers.clear()
-        if len(self._optimizers) == 1:
-            self._listener.start()
-            BACKWARD.listen(self._on_backward)
+    def _on_creation(self, _: None, optimizer: Optimizer, *__: Any, **___: Any) -> None:
+        if not isinstance(optimizer, HandUpdates) and (self._first or trains_weights(optimizer)):
+            self.look_for(optimizer)
 
     def _on_call(self, module: nn.Module) -> None:
         if autograd.in_training_pass() and id(module) not in self._strangers:
-            if any(not _held(one).isdisjoint(_owned(module)) for one in self._alive()):
+            if any(not held_by(one).isdisjoint(owned_by(module)) for one in self._alive()):
+                self._saw_call = True
                 self._decide(module)
             else:
                 self._strangers.add(id(module))
@@ -71,15 +93,16 @@ class Finder:
         return [one for one in optimizers if one is not None and hasattr(one, "param_groups")]
 
     def _decide(self, called: nn.Module | None) -> None:
-        self.stop()
+        self._stop_looking()
+        first, self._first = self._first, False
         try:
             gc.collect()  # An optimizer that was replaced may linger in a cycle with its schedule.
-            optimizers = self._alive()
-            model = self._named() if self._names else _owner(optimizers, called)
-            roots = [model] if isinstance(model, nn.Module) else model.values()
-            owned = set[int]().union(*map(_owned, roots))
-            ours = [one for one in optimizers if not _held(one).isdisjoint(owned)]
-            self._found(model, ours or optimizers)
+            optimizers, self._optimizers = self._alive(), []
+            model = self._named() if self._names else _owner([*map(held_by, optimizers)], called)
+            owned = owned_by(model)
+            ours = [one for one in optimizers if not held_by(one).isdisjoint(owned)]
+            if ours or first:
+                self._found(model, ours or optimizers)
         except Exception as error:
             self._failed(error)
 
@@ -94,13 +117,23 @@ class Finder:
         return named if len(named) > 1 else known[self._names[0]]
 
 
-def _held(optimizer: Optimizer) -> set[int]:
+def trains_weights(optimizer: Optimizer) -> bool:
+    """False for one that optimizes only plain tensors, such as an adversarial input."""
+    groups = optimizer.param_groups
+    return any(isinstance(one, nn.Parameter) for group in groups for one in group["params"])
+
+
+def held_by(optimizer: Optimizer) -> set[int]:
+    """The ids of its parameters."""
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
-def _owned(module: nn.Module) -> set[int]:
-    gathered_copies = engines.gathered_copies(module.modules())
-    return {id(gathered_copies.get(id(parameter), parameter)) for parameter in module.parameters()}
+def owned_by(model: Modules) -> set[int]:
+    """The ids of its parameters."""
+    if not isinstance(model, nn.Module):
+        return set[int]().union(*map(owned_by, model.values()))
+    gathered_copies = engines.gathered_copies(model.modules())
+    return {id(gathered_copies.get(id(parameter), parameter)) for parameter in model.parameters()}
 
 
 def _variables() -> Iterator[tuple[str, nn.Module]]:
@@ -114,24 +147,27 @@ def _variables() -> Iterator[tuple[str, nn.Module]]:
         frame = frame.f_back
 
 
-def _owner(optimizers: Sequence[Optimizer], called: nn.Module | None) -> Modules:
-    held = set[int]().union(*map(_held, optimizers))
-    if called is not None and held <= _owned(called):
+def _owner(trained: Sequence[set[int]], called: nn.Module | None) -> Modules:
+    """`trained` has the ids of each optimizer's parameters."""
+    held = set[int]().union(*trained)
+    if called is not None and held <= owned_by(called):
         return called
     # By type: isinstance would wake the lazy objects that some libraries keep.
     modules = [one for one in gc.get_objects() if issubclass(type(one), nn.Module)]
-    owners = [one for one in modules if is_initialized(one) and not held.isdisjoint(_owned(one))]
+    owners = [one for one in modules if is_initialized(one) and not held.isdisjoint(owned_by(one))]
     inner = {id(child) for one in owners for child in one.children()}
     roots = [one for one in owners if id(one) not in inner]
     if not roots:
-        raise GradsiftError("No torch.nn.Module owns the optimizer's parameters. Put them in one.")
+        raise GradsiftError("No torch.nn.Module owns the trained parameters. Put them in one.")
     if len(roots) == 1:
         return roots[0]
     names = {id(module): name for name, module in _variables()}
     named = {names.get(id(root), type(root).__name__): root for root in roots}
-    apart = sum(len(_owned(root)) for root in roots) == len(set[int]().union(*map(_owned, roots)))
+    apart = sum(len(owned_by(root)) for root in roots) == len(
+        set[int]().union(*map(owned_by, roots))
+    )
     # Parts that one optimizer trains together are one model.
-    if apart and len(named) == len(roots) and any(held <= _held(one) for one in optimizers):
+    if apart and len(named) == len(roots) and held in trained:
         return dict(sorted(named.items()))
     raise GradsiftError(
         f"It is unclear which model is meant: {' or '.join(sorted(named))}. "

@@ -25,7 +25,7 @@ class Job:
         self.policy = None if policy is None else as_policy(policy)
         self.run: Run | None = None
         # Now, as a trainer or a script may change the working directory.
-        self._db = locate(db)
+        self.db = locate(db)
         self._name = name
         self._steps = whole_number("steps", steps, 1)
 
@@ -36,12 +36,16 @@ class Job:
         total_steps: int | None,
         start_step: int,
         state: Mapping[str, Any] | None = None,
+        suffix: str = "",
     ) -> None:
+        """End the run before, and start another. `suffix` is added to a name that the user gave."""
         self.end()
-        where: dict[str, Any] = {"db": self._db, "name": self._name, "start_step": start_step}
+        name = self._name and self._name + suffix if suffix else self._name
+        where: dict[str, Any] = {"db": self.db, "name": name, "start_step": start_step}
         if self.policy is None:
             left = self._steps if total_steps is None else max(1, total_steps - start_step)
             self.run = profile(model, optimizers, steps=min(self._steps, left), **where)
+            self.run._lasting_log.count_steps()
             return
         self.run = run = apply(model, optimizers, self.policy, total_steps=total_steps, **where)
         if state:
@@ -59,9 +63,15 @@ class Job:
         else:
             self.run._closer.finally_call.append(action)
 
-    def log(self, **metrics: SupportsFloat) -> None:
-        if self.run is not None:
-            self.run.log(**metrics)
+    @property
+    def watching(self) -> bool:
+        """False before the first run, and once a profile has seen its steps."""
+        return self.run is not None and not self.run._closer.ended
+
+    def log(self, values: Mapping[str, SupportsFloat]) -> None:
+        """Store values with the latest run, even if it has ended."""
+        if self.run is not None and values:
+            self.run._lasting_log.log(values)
 
     def state(self) -> dict[str, Any]:
         """Empty for a profile, which has nothing to resume."""

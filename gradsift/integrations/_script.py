@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.abc
 import importlib.machinery
 import sys
@@ -12,14 +13,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gradsift.errors import say
+from gradsift.integrations._printed import Pattern, PrintedValues
 from gradsift.policy import Policy
 from gradsift.store import Database
 
 if TYPE_CHECKING:
-    from torch.optim import Optimizer
+    from gradsift.integrations._follower import Follower
 
-    from gradsift.attach.model.target import Modules
-    from gradsift.integrations._job import Job
+#: The modules of other libraries whose trainers log metrics or divide the loss.
+_TRAINERS = (
+    "lightning.pytorch",
+    "pytorch_lightning",
+    "transformers.trainer_callback",
+    "accelerate.accelerator",
+)
 
 
 @dataclass
@@ -35,8 +42,9 @@ class Script:
     total_steps: int | None
     start_step: int
     models: Sequence[str]
-    _job: Job | None = None
-    _decided: bool = False
+    pattern: Pattern | None = None
+    #: None until the script has imported torch.
+    follower: Follower | None = None
 
     def run(self) -> None:
         """The script's own exit, or its exception, ends the process as it would have."""
@@ -45,55 +53,44 @@ class Script:
         sys.argv, sys.path[0] = [str(self.file), *self.arguments], str(self.file.resolve().parent)
         # Ours is kept alive. A spawned worker finds the script through the new one.
         self._replaced, sys.modules["__main__"] = sys.modules["__main__"], main
-        _after_import("torch", self._watch)
+        printed = self.pattern and PrintedValues(self.pattern, self._on_printed)
+        after_import("torch", self._watch)
         try:
             exec(compile(self.file.read_bytes(), main.__file__, "exec"), vars(main))
         except BaseException as error:
-            self._end(error)
+            self._end(error, printed)
             raise
-        self._end(None)
+        self._end(None, printed)
 
     def _watch(self) -> None:
-        from gradsift.integrations._finder import Finder
-
-        self._finder = Finder(self.models, self._attach, self._give_up)
-
-    def _attach(self, model: Modules, optimizers: list[Optimizer]) -> None:
-        from gradsift.attach.compat.patches import BACKWARD
+        from gradsift.integrations._follower import Follower
         from gradsift.integrations._job import Job
 
-        self._decided = True
-        self._job = Job(self.policy, self.db, self.name, self.steps)
-        self._job.start(model, optimizers, self.total_steps, self.start_step)
-        assert self._job.run is not None
-        listener = self._job.run._target.error_handler.wrap(self._log_loss)
-        BACKWARD.listen(listener)
-        self._job.on_end(lambda: BACKWARD.stop(listener))
+        job = Job(self.policy, self.db, self.name, self.steps)
+        self.follower = Follower(job, self.models, self.total_steps, self.start_step)
+        for name in _TRAINERS:
+            after_import(name, functools.partial(self.follower.values.listen_to, name))
 
-    def _log_loss(self, *args: Any, **kwargs: Any) -> None:
-        from gradsift.attach.graph.ops import Backward
+    def _on_printed(self, name: str, value: float) -> None:
+        if self.follower is not None:
+            self.follower.values.add({name: value})
 
-        assert self._job is not None
-        if (loss := Backward.of(*args, **kwargs).loss()) is not None:
-            self._job.log(loss=loss)
-
-    def _give_up(self, error: Exception) -> None:
-        self._decided = True
-        if self.policy is not None:  # Training on without it would waste the run.
-            raise error
-        say(f"{error} The script runs on, unprofiled.")
-
-    def _end(self, error: BaseException | None) -> None:
-        if self._job is not None:
-            self._job.end(error)
-        elif not self._decided and (error is None or isinstance(error, SystemExit)):
+    def _end(self, error: BaseException | None, printed: PrintedValues | None) -> None:
+        if printed is not None:
+            printed.stop()
+        found = self.follower is not None and self.follower.end(error)
+        if error is not None and not isinstance(error, SystemExit):
+            return
+        if not found:
             say(
-                f"found no training in {self.file}: no torch.optim optimizer's model was run with "
+                f"found no training in {self.file}: no model's weights were updated from their "
                 "gradients in this process. Nothing was stored."
             )
+        elif printed is not None and self.follower is not None and self.follower.stores:
+            printed.say_if_none_matched()
 
 
-def _after_import(name: str, action: Callable[[], None]) -> None:
+def after_import(name: str, action: Callable[[], None]) -> None:
     """The script must be the one to import torch: it may set OMP_NUM_THREADS or such first."""
     if name in sys.modules:
         action()
@@ -103,18 +100,19 @@ def _after_import(name: str, action: Callable[[], None]) -> None:
         """Lets the other finders find the module, and calls `action` once it has loaded."""
 
         def find_spec(
-            self, fullname: str, *_: Any, **__: Any
+            self, fullname: str, path: Any = None, target: Any = None
         ) -> importlib.machinery.ModuleSpec | None:
             if fullname != name:
                 return None
-            others = (one.find_spec(name, None) for one in sys.meta_path if one is not self)
-            spec = next((found for found in others if found is not None), None)
+            # Those before this one have had their turn.
+            others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+            spec = next(filter(None, (one.find_spec(name, path) for one in others)), None)
             if spec is not None and spec.loader is not None:
                 loader: Any = spec.loader
                 load = loader.exec_module
 
                 def load_and_act(module: types.ModuleType) -> None:
-                    del loader.exec_module
+                    vars(loader).pop("exec_module", None)
                     load(module)
                     sys.meta_path.remove(self)
                     action()

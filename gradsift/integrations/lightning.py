@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from gradsift.integrations._job import GivenPolicy, Job
+from gradsift.integrations._trainer_logs import lightning_logs, numbers_in
 from gradsift.store import Location
 
 __all__ = ["GradsiftCallback"]
@@ -18,8 +19,9 @@ __all__ = ["GradsiftCallback"]
 class GradsiftCallback(Callback):
     """Profiles the first `steps` of `Trainer.fit`, or applies `policy` to all of it.
 
-    The total steps and the loss come from the trainer, and the policy's state goes into its
-    checkpoints. `db` and `name` are as for `gradsift.profile`.
+    It stores every number that the trainer logs, also after the profiled steps. The total steps
+    come from the trainer, and the policy's state goes into its checkpoints. `db` and `name` are as
+    for `gradsift.profile`.
     """
 
     def __init__(
@@ -32,6 +34,13 @@ class GradsiftCallback(Callback):
     ) -> None:
         self._job = Job(policy, db, name, steps)
         self._loaded: dict[str, Any] | None = None
+        self._has_loss = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        lightning_logs("lightning.pytorch").listen(self._on_log)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        lightning_logs("lightning.pytorch").stop(self._on_log)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # With several optimizers Lightning counts the steps of all, and we those of the first.
@@ -51,9 +60,10 @@ class GradsiftCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if isinstance(loss, Tensor):
+        if isinstance(loss, Tensor) and self._job.run is not None:
+            self._has_loss = True
             # Lightning has divided it among the micro-batches.
-            self._job.log(loss=loss.detach() * trainer.accumulate_grad_batches)
+            self._job.run.log(loss=loss.detach() * trainer.accumulate_grad_batches)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._job.end()
@@ -61,6 +71,7 @@ class GradsiftCallback(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        self.teardown(trainer, pl_module, "")
         # After SIGTERM, Lightning leaves by an exit with no error code.
         self._job.end(KeyboardInterrupt() if trainer.received_sigterm else exception)
 
@@ -69,3 +80,10 @@ class GradsiftCallback(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict if self._job.policy is not None else None
+
+    def _on_log(self, connector: Any, metrics: Mapping[str, Any], *_: Any, **__: Any) -> None:
+        if self in connector.trainer.callbacks:
+            values = numbers_in(metrics)
+            if self._has_loss and self._job.watching:
+                values.pop("loss", None)  # Every micro-batch's is stored already.
+            self._job.log(values)

@@ -19,6 +19,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from gradsift.errors import GradsiftError, warn
 from gradsift.files import write_text
 from gradsift.integrations._job import GivenPolicy, Job
+from gradsift.integrations._trainer_logs import numbers_in
 from gradsift.store import Location
 
 __all__ = ["GradsiftCallback"]
@@ -29,8 +30,9 @@ _KEY = "gradsift"
 class GradsiftCallback(TrainerCallback):
     """Profiles the first `steps` of `Trainer.train`, or applies `policy` to all of it.
 
-    The total steps and the logged losses come from the trainer, and the policy's state goes into
-    its checkpoints. `db` and `name` are as for `gradsift.profile`.
+    It stores every number that the trainer logs, also after the profiled steps. The total steps
+    come from the trainer, and the policy's state goes into its checkpoints. `db` and `name` are as
+    for `gradsift.profile`.
     """
 
     def __init__(
@@ -62,7 +64,7 @@ class GradsiftCallback(TrainerCallback):
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: Any, **given: Any
     ) -> None:
-        self._job.log(**{k: v for k, v in given["logs"].items() if k in ("loss", "eval_loss")})
+        self._job.log(numbers_in(given["logs"]))
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: Any, **given: Any

@@ -54,6 +54,8 @@ class Plan:
         #: How many times rarer than usual the costly steps are.
         self.thinning = 1
         self._opening: list[Step] = []
+        #: The first step whose forward pass the profile sees.
+        self.first_traced = 0
 
     def depth(self, step: int) -> Depth:
         if self._detail == "light":
@@ -66,6 +68,7 @@ class Plan:
         return Depth.KEEP if step % every == every - 1 else Depth.NORMS
 
     def tracing(self, step: int) -> Tracing | None:
+        step -= self.first_traced
         if step == 0:
             return Tracing.STRUCTURE
         if self._detail == "light":

@@ -126,6 +126,11 @@ class ProfileRun(Run):
             if model.recurrent or model.joins != ():
                 self._probed = ProbedStep(self._target, self._clock, model, full=self._full)
 
+    def _trace_from_second_step(self) -> None:
+        """For a profile that has just started, after its first step's forward pass."""
+        self._tracer.remove()
+        self._plan.first_traced = 1
+
     def _on_backward(self, backward: Backward) -> Callable[[], None] | None:
         self._clips.forget()  # If no update used those gradients, a scaler threw them away.
         if self._probed is not None:
@@ -164,7 +169,7 @@ class ProfileRun(Run):
             model = dataclasses.replace(model, unfused=unfused(self._target))
             self._writer.put(with_trained_flags(model, self._target))
             self._writer.set_device(self._target.device_name())
-            self._described = True
+            self._described = pending.step - self._watched.start >= self._plan.first_traced
         if pending.step + 1 in self._watched:
             self._begin(pending.step + 1 - self._watched.start)
 

@@ -147,6 +147,11 @@ OPTIMIZER_INIT = FunctionPatch(Optimizer, "__init__")
 _method_patch = functools.cache(FunctionPatch)
 
 
+def trainer_patch(owner: type, name: str) -> FunctionPatch:
+    """For a method of Lightning, Transformers or Accelerate, which this module must not import."""
+    return _method_patch(owner, name)
+
+
 def collective_patches(engine: Engine) -> list[FunctionPatch]:
     """Made on demand, as FSDP2 is slow to import."""
     return [_method_patch(owner, name) for owner, name in engines.collective_calls(engine)]

@@ -33,7 +33,7 @@ class NullWriter:
     def _ignore(self, _: object) -> None:
         pass
 
-    put = note = set_device = flush = close = _ignore
+    put = put_later = note = set_device = flush = close = _ignore
 
 
 AnyWriter = Writer | NullWriter

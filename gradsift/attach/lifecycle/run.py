@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Self, SupportsFloat
 
@@ -17,7 +17,7 @@ from gradsift.attach.hooks.loop import LoopCallbacks, LoopHooks
 from gradsift.attach.hooks.runner import HookRunner
 from gradsift.attach.lifecycle.closer import RunCloser
 from gradsift.attach.lifecycle.exit_handlers import ExitHandlers, status_after
-from gradsift.attach.lifecycle.metric_logger import MetricLogger
+from gradsift.attach.lifecycle.metric_logger import LastingLog, MetricLogger
 from gradsift.attach.lifecycle.opening import AnyWriter
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.lifecycle.record_queue import RecordQueue
@@ -83,7 +83,9 @@ class Run:
         exit_handlers = ExitHandlers(
             writer, self._close, self._closer.send_last_steps, gather if channel else None
         )
-        self._closer.finally_call.append(exit_handlers.remove)
+        log_now = target.error_handler.wrap(self._log)
+        self._lasting_log = LastingLog(writer, self._steps, target.optimizers[0], log_now)
+        self._closer.finally_call += [exit_handlers.remove, self._lasting_log.on_run_ended]
 
     @property
     def id(self) -> int:
@@ -117,7 +119,7 @@ class Run:
     ) -> None:
         self._close(status_after(error))
 
-    def _log(self, metrics: dict[str, SupportsFloat]) -> None:
+    def _log(self, metrics: Mapping[str, SupportsFloat]) -> None:
         if os.getpid() != self._closer.pid or self._clock.capturing:
             return
         self._metrics.log(metrics, ended=self._closer.ended)
@@ -131,6 +133,7 @@ class Run:
             self._loop.remove_from_optimizers()
             self._closer.end(status)
             self._metrics.close()
+            self._lasting_log.close()
 
     def _remove_hooks(self) -> None:
         self._loop.remove()

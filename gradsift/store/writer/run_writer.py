@@ -85,6 +85,12 @@ class Writer:
             self._buffer.add(record)
         self._finish_if_closed()
 
+    def put_later(self, record: Metric) -> None:
+        """Queue a value, and do not wait for the database even if the run is closed."""
+        self._buffer.add(record)
+        if os.getpid() == self._pid:
+            self._thread.restart()
+
     def note(self, text: str) -> None:
         self._notes[text] = None
         self._finish_if_closed()

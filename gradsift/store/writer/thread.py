@@ -101,6 +101,10 @@ class WriterThread:
 
     def _wake(self) -> None:
         self._requests.put(True)
+        self.restart()
+
+    def restart(self) -> None:
+        """If the thread has stopped, start it again for one more commit."""
         if self._stopped:
             # From Python 3.12 on, no thread can start once the interpreter is exiting.
             with contextlib.suppress(RuntimeError):

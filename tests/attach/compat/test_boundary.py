@@ -18,9 +18,9 @@ SOURCES = {
     for path in PACKAGE.rglob("*.py")
     if path.relative_to(PACKAGE).parts[0] in WITH_TORCH
 }
-#: Private names of named tuples, `multiprocessing` and Transformers.
+#: Private names of named tuples, `multiprocessing`, Transformers and Lightning.
 NOT_TORCHS = {"_asdict", "_fields", "_replace", "_inheriting"}
-NOT_TORCHS |= {"_gradient_checkpointing_func", "_require_grads_hooks"}
+NOT_TORCHS |= {"_gradient_checkpointing_func", "_require_grads_hooks", "_LoggerConnector"}
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 NODE_NAME = re.compile(
     r"\w*Backward\d|\w*(CheckpointFunction|HookFunction|CppNode|AccumulateGrad)\w*"
