@@ -1,6 +1,6 @@
-"""Highway-BP beside stock backprop, on language models trained on Python's language reference.
+"""Highway-BP beside native backprop, on language models trained on Python's language reference.
 
-speed    A recurrent layer's forward and backward pass: stock, `k: exact`, and the k that the probe
+speed    A recurrent layer's forward and backward pass: native, `k: exact`, and the k that the probe
          found. Each is the real thing, under `gradsift.apply`, on one thread, in turns.
 quality  A GRU trained plainly, with the recommended rule, at k alone, and the control.
 depth    A GPT: what the advisor says of the rule's slowness, and what the rule then takes.
@@ -92,12 +92,12 @@ def layer_times(layer, x, policies, db, rounds):
         run._progress = lambda done: None
         run.close()
         taken = len(read_run(db, run.id).skips)
-        assert taken == (0 if name == "stock" else rounds + 2), f"a guard held {name} back"
+        assert taken == (0 if name == "native" else rounds + 2), f"a guard held {name} back"
     return {name: times[2:] for name, times in seconds.items()}
 
 
 def speed(text, db, options):
-    print("| Length, hidden, batch | Stock, ms | k | At k | Exact | At k over exact | Advice |")
+    print("| Length, hidden, batch | Native, ms | k | At k | Exact | At k over exact | Advice |")
     print("|---|---|---|---|---|---|---|")
     text = Text(text.train.to(options.device), text.held_out, text.vocabulary)
     for number in options.shapes:
@@ -107,7 +107,7 @@ def speed(text, db, options):
         found, model = advice.highway, training.model
         ids = text.train[: batch * length].view(batch, length)
         x = model.tokens(ids).detach().requires_grad_()
-        policies = {"stock": PLAIN, "exact": at("exact"), "k": at(found.k, found.gamma)}
+        policies = {"native": PLAIN, "exact": at("exact"), "k": at(found.k, found.gamma)}
         times = layer_times(model.rnn, x, policies, db, options.rounds)
 
         def ratio(slow, fast, times=times):
@@ -118,8 +118,8 @@ def speed(text, db, options):
         chosen = [rule.k for rule in advice.policy.rules if rule.kind == "highway"]
         print(
             f"| {kind.upper()} {length}, {hidden}, {batch} "
-            f"| {1e3 * statistics.median(times['stock']):.0f} | {found.k} "
-            f"| {ratio('stock', 'k')} | {ratio('stock', 'exact')} | {ratio('exact', 'k')} "
+            f"| {1e3 * statistics.median(times['native']):.0f} | {found.k} "
+            f"| {ratio('native', 'k')} | {ratio('native', 'exact')} | {ratio('exact', 'k')} "
             f"| {f'`k: {chosen[0]}`' if chosen else 'none'} |",
             flush=True,
         )
@@ -171,7 +171,7 @@ if __name__ == "__main__":
     parser.add_argument("--shapes", nargs="+", type=int, default=range(len(SHAPES)), help="rows")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--device", default="cpu", help="for speed; on cuda, stock is cuDNN")
+    parser.add_argument("--device", default="cpu", help="for speed; on cuda, native is cuDNN")
     options = parser.parse_args()
     keep_freed_memory()
     torch.set_num_threads(1)

@@ -119,7 +119,7 @@ class GruSpan(Span):
 
 
 def lstm_gates(weights: Weights, x: Tensor, h: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
-    """The gates i, f, g and o, and the cell states, which the stock forward pass does not give."""
+    """The gates i, f, g and o, and the cell states, which PyTorch's forward pass does not give."""
     gates = h.new_empty(4, *h.shape)
     x, flat = x.flatten(0, 1), h.flatten(0, 1)
     biases = weights.input_bias + weights.hidden_bias

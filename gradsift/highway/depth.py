@@ -71,10 +71,10 @@ class ResidualChain:
 
     def levels(self, gamma: float) -> Iterator[Gradients]:
         """The gradients at k = 0, 1 and so on: one pass each, and one more for the first."""
-        relay = _DelayHooks(self._nodes, self.joins, gamma)
+        delays = _DelayHooks(self._nodes, self.joins, gamma)
 
         def run() -> Gradients:
-            with relay.attached():
+            with delays.attached():
                 return self._passes.gradients()
 
         found = run()
@@ -100,17 +100,17 @@ class ResidualChain:
 
         That pass is number `k + 1`, except that all which enters the trunk is as in pass `k`.
         """
-        relay, held = (
+        delays, held = (
             _DelayHooks(self._nodes, self.joins, gamma),
             _EdgeRecorder(self._nodes, self._entries()),
         )
         for _ in range(k):
-            with relay.attached():
+            with delays.attached():
                 self.carry()
-        with relay.attached(), held.attached(replay=False):
+        with delays.attached(), held.attached(replay=False):
             self.carry()
         hooks = contextlib.ExitStack()
-        hooks.enter_context(relay.attached())
+        hooks.enter_context(delays.attached())
         hooks.enter_context(held.attached(replay=True))
         return hooks.close
 

@@ -1,4 +1,4 @@
-"""A GRU's or an LSTM's call, with the stock forward pass and Highway-BP's backward pass."""
+"""A GRU's or an LSTM's call, with PyTorch's own forward pass and Highway-BP's backward pass."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class MutableLevel:
 def run(
     call: Recurrence, current: MutableLevel, dropout: Callable[[Tensor], Tensor] | None = None
 ) -> tuple[Tensor, ...]:
-    """What `call.stock()` returns. Each layer runs alone, as the backward pass needs its output."""
+    """The same as `call.native()`. Each layer runs alone, as the backward pass needs its output."""
     x = call.x.transpose(0, 1) if call.batch_first else call.x
     count = len(call.weights) // call.layers
     lasts = []
@@ -53,14 +53,14 @@ def _without_graph(call: Recurrence) -> tuple[Tensor, ...]:
         # oneDNN's LSTM rounds differently when gradients are off.
         if call.is_lstm and call.x.is_cpu and call.x.dtype != torch.float64:
             with torch.enable_grad():
-                return call.on([tensor.detach() for tensor in call.tensors()]).stock()
+                return call.on([tensor.detach() for tensor in call.tensors()]).native()
         with torch.inference_mode():
             if call.x.is_cpu and not any(weight.data_ptr() % _ALIGNED for weight in call.weights):
                 # Copies made here carry no autograd state, which every time step would pay for.
                 # The input's weights stay: whether they need a gradient picks their kernel.
                 weights = [w.clone() if n % 2 else w for n, w in enumerate(call.weights)]
                 call = call.on([call.x, *call.first, *weights])
-            return call.stock()
+            return call.native()
     finally:
         torch.set_autocast_cache_enabled(cached)
 
@@ -98,11 +98,11 @@ class _Layer(torch.autograd.Function):
 def _differentiable(
     call: Recurrence, received: tuple[Tensor, ...], wanted: tuple[bool, ...]
 ) -> list[Tensor | None]:
-    """For `create_graph=True`: the stock gradient, which can be differentiated again."""
+    """For `create_graph=True`: PyTorch's own gradient, which can be differentiated again."""
     # Views, or a tensor that stands in two places would get its gradient twice.
     tensors = [tensor.view_as(tensor) for tensor in call.tensors()]
     live = [tensor for tensor, needed in zip(tensors, wanted, strict=True) if needed]
-    found = iter(torch.autograd.grad(call.on(tensors).stock(), live, received, create_graph=True))
+    found = iter(torch.autograd.grad(call.on(tensors).native(), live, received, create_graph=True))
     return [next(found) if needed else None for needed in wanted]
 
 

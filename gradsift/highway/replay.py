@@ -1,4 +1,4 @@
-"""Highway-BP through the recurrent layers of a graph that was built with the stock ones.
+"""Highway-BP through the recurrent layers of a graph that was built with PyTorch's own.
 
 Each call is run again beside the graph. A pass then goes in stages: from the loss to the calls'
 outputs, through a call's replica, and on from that call's inputs.
@@ -25,7 +25,7 @@ _Key = tuple[Any, int]
 
 @dataclass(frozen=True)
 class RecordedCall:
-    """One stock call of a recurrent layer."""
+    """One call of a recurrent layer, as PyTorch ran it."""
 
     layer: str
     call: Recurrence
@@ -126,7 +126,7 @@ class Replay:
         return [edge for edge in edges if places[edge.node] in reached]
 
     def _cut(self) -> contextlib.ExitStack:
-        """No gradient enters a stock call, though the engine may walk it to reach a tied weight."""
+        """No gradient enters a native call, though autograd may walk it to reach a tied weight."""
         hooks = contextlib.ExitStack()
         for node in {edge.node for edge in self._outputs}:
             hooks.callback(node.register_prehook(lambda given: (None,) * len(given)).remove)

@@ -24,6 +24,7 @@ class RecurrentTiming(NamedTuple):
     """One recurrent layer's forward and backward passes, each way, timed side by side."""
 
     layer: str
+    #: PyTorch's own passes. The name is a stored key.
     stock_ms: float
     exact_ms: float
     #: Highway-BP at k = 0, and what each further iteration adds.

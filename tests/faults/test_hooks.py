@@ -29,7 +29,7 @@ DISPATCH = {
     "Run.log",
     *("_on_enter", "_on_leave", "_tell_enter", "_tell_leave"),
     *("RecurrenceMode.__torch_function__", "RecurrenceWatch._call", "ProbedStep._on_call"),
-    "Recurrence.stock",
+    "Recurrence.native",
 }
 
 

@@ -96,7 +96,7 @@ def test_gamma_one_is_backprop_through_the_last_k_steps(under, kind):
     ],
     ids=str,
 )
-def test_forward_values_are_stocks_and_so_is_the_gradient_at_full_depth(
+def test_forward_values_are_torchs_own_and_so_is_the_gradient_at_full_depth(
     under, kind, dtype, options
 ):
     layer = kind(6, 5, **options).to(dtype)
@@ -107,7 +107,7 @@ def test_forward_values_are_stocks_and_so_is_the_gradient_at_full_depth(
     def step():
         x.grad = first[0].grad = first[1].grad = None
         results = flat(layer(x, first if kind is nn.LSTM else first[0]))
-        # Dropout must have drawn as much as it does in stock.
+        # Dropout must have drawn as much as it does without the rule.
         sum((result * torch.randn_like(result)).sum() for result in results).backward()
         return results, [x.grad, *(state.grad for state in first)]
 
@@ -195,7 +195,7 @@ def test_other_ways_to_use_the_layer(under, layer, call):
         (lambda: nn.GRU(4, 5), lambda layer, x: layer.forward(x)[0], "bypasses module hooks"),
     ],
 )
-def test_what_is_not_covered_runs_as_stock_with_one_notice(under, layer, call, why):
+def test_what_is_not_covered_runs_unchanged_with_one_notice(under, layer, call, why):
     model = Tagger(layer(), call)
 
     def twice():
@@ -213,7 +213,7 @@ def test_what_is_not_covered_runs_as_stock_with_one_notice(under, layer, call, w
 def test_the_module_is_untouched_and_its_copies_are_plain(under):
     layer, x = nn.GRU(4, 5), torch.randn(6, 3, 4)
     attributes, parameters = set(vars(layer)), list(layer.parameters())
-    stock = layer(x)[0].grad_fn.name()
+    native = layer(x)[0].grad_fn.name()
 
     def step():
         saved = io.BytesIO()
@@ -223,13 +223,13 @@ def test_the_module_is_untouched_and_its_copies_are_plain(under):
             copy.deepcopy(layer),
             torch.load(io.BytesIO(saved.getvalue()), weights_only=False),
         ):
-            assert other(x)[0].grad_fn.name() == stock
+            assert other(x)[0].grad_fn.name() == native
         assert (type(layer), set(vars(layer))) == (nn.GRU, attributes)
-        assert layer(x)[0].grad_fn.name() != stock
+        assert layer(x)[0].grad_fn.name() != native
         layer(x)[0].sum().backward()
 
     under(layer, step, k=1)
-    assert layer(x)[0].grad_fn.name() == stock
+    assert layer(x)[0].grad_fn.name() == native
     assert list(map(id, layer.parameters())) == list(map(id, parameters))
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from gradsift import GradsiftError, Policy
 from gradsift.policy import Schedule, SkipParameters
 from gradsift.policy.names import covers
-from tests.policy.toy_run import LAYERS, MODEL, play
+from tests.policy.toy_run import LAYERS, MODEL, simulate
 
 shares = st.floats(0, 1)
 fills = st.sampled_from(["none", "stale"])
@@ -114,7 +114,7 @@ def test_no_mix_of_rules_breaks_a_guard(chosen, warmup, ramp, min_gap, most, see
     guards = {"warmup": f"{warmup}%", "ramp": f"{ramp}%", "min_gap": min_gap, "max_skipped": most}
     chosen = [rule | {"exclude": "head"} if rule["kind"] == "freeze" else rule for rule in chosen]
     policy = Policy(format=1, rules=chosen, guards=guards, seed=seed)
-    plans = play(policy, np.random.default_rng(seed).lognormal(size=(STEPS, len(LAYERS))))
+    plans = simulate(policy, np.random.default_rng(seed).lognormal(size=(STEPS, len(LAYERS))))
 
     def skipped(plan, *kinds):
         return {n for one in plan.of(SkipParameters) if one.kind in kinds for n in one.parameters}

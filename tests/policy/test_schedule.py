@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gradsift import GradsiftError, Policy
 from gradsift.policy import Schedule, StepPlan
 from gradsift.policy.names import covers, shortest
-from tests.policy.toy_run import LAYERS, MODEL, play
+from tests.policy.toy_run import LAYERS, MODEL, simulate
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,9 @@ def steps_of(plans, number):
 
 
 def test_periodic_skips_one_step_in_each_period_and_max_skipped_keeps_the_first_layers(policy):
-    plans = play(policy({"kind": "periodic", "skip_every": 4}, max_skipped=0.4), np.ones((12, 6)))
+    plans = simulate(
+        policy({"kind": "periodic", "skip_every": 4}, max_skipped=0.4), np.ones((12, 6))
+    )
     assert [steps_of(plans, number) for number in (0, 1, 2)] == [[3, 7, 11], [3, 7, 11], []]
     assert [plan.held_by for plan in plans[2:4]] == [set(), {"max_skipped"}]
 
@@ -97,7 +99,7 @@ def test_periodic_skips_one_step_in_each_period_and_max_skipped_keeps_the_first_
 def test_magnitude_skips_a_quiet_layer_and_measures_it_again(min_gap, expected, policy):
     norms = np.ones((20, 6))
     norms[5:13, 1] = 0.1
-    plans = play(policy({"kind": "magnitude", "threshold": 0.5}, min_gap=min_gap), norms)
+    plans = simulate(policy({"kind": "magnitude", "threshold": 0.5}, min_gap=min_gap), norms)
     assert steps_of(plans, 1) == expected
     assert {number for plan in plans for number in plan.skipped} == {1}
     assert any("min_gap" in plan.held_by for plan in plans) == (min_gap == 3)
@@ -107,7 +109,9 @@ def test_magnitude_skips_a_quiet_layer_and_measures_it_again(min_gap, expected, 
 def test_a_norm_that_is_not_finite_is_not_a_small_one(broken, policy):
     norms = np.ones((8, 6))
     norms[3] = broken
-    assert not any(p.skipped for p in play(policy({"kind": "magnitude", "threshold": 0.5}), norms))
+    assert not any(
+        p.skipped for p in simulate(policy({"kind": "magnitude", "threshold": 0.5}), norms)
+    )
 
 
 def test_fisher_skips_the_layers_with_least_information_for_each_element(policy):
@@ -119,7 +123,7 @@ def test_fisher_skips_the_layers_with_least_information_for_each_element(policy)
     norms[30:, 3] = 9.0
     norms[30:, 4] = 0.1
     chosen = policy({"kind": "fisher", "fraction": 0.34, "update_every": 3}, min_gap=3)
-    plans = play(chosen, norms, dataclasses.replace(MODEL, parameters=tuple(parameters)))
+    plans = simulate(chosen, norms, dataclasses.replace(MODEL, parameters=tuple(parameters)))
     assert [plan.skipped for plan in plans[:4]] == [set(), {1, 3}, {1, 3}, set()]
     assert plans[-1].skipped == {1, 4}
 
@@ -131,13 +135,13 @@ def test_fill_gives_way_to_freeze_to_a_dropped_branch_and_to_a_rule_without_it(p
         {"kind": "branch_drop", "layers": "blocks.1", "rate": 1},
         {"kind": "fisher", "layers": "blocks.10.up", "fraction": 1, "update_every": 2},
     )
-    plan = play(chosen, np.ones((2, 6)))[1]
+    plan = simulate(chosen, np.ones((2, 6)))[1]
     assert (plan.skipped, plan.stale) == ({0, 1, 2, 3, 4}, {4})
 
 
 def test_the_ramp_thins_intermittent_skips_and_says_so(policy):
     chosen = policy({"kind": "periodic", "layers": "stem", "skip_every": 2}, ramp="100%")
-    plans = play(chosen, np.ones((4000, 6)))
+    plans = simulate(chosen, np.ones((4000, 6)))
     halves = [len(steps_of(plans[start : start + 2000], 0)) / 1000 for start in (0, 2000)]
     assert halves == pytest.approx([0.25, 0.75], abs=0.04)
     assert all(bool(plan.skipped) != ("ramp" in plan.held_by) for plan in plans[1::2])

@@ -13,7 +13,7 @@ MODEL = Model(
 )
 
 
-def play(chosen, norms, model=MODEL):
+def simulate(chosen, norms, model=MODEL):
     """Each step's plan, in a run whose gradient norms are these."""
     schedule, history = Schedule(chosen, model, len(norms)), History.empty(len(LAYERS))
     plans = []

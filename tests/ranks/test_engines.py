@@ -15,7 +15,7 @@ from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.server import router
 from gradsift.dashboard.ui.links import Links
 from gradsift.store import list_runs, read_run
-from tests.ranks import scenes
+from tests.ranks import scenarios
 from tests.ranks.launch import ROOT, torchrun
 from tests.reference import Reference, assert_matches
 
@@ -32,7 +32,9 @@ REFUSED = {
 
 
 @dataclass
-class Played:
+class Job:
+    """What one scenario left: its database, and what each rank saved."""
+
     db: Path
     ranks: list
 
@@ -46,14 +48,14 @@ class Played:
 
 
 @pytest.fixture(scope="module")
-def played(tmp_path_factory):
+def job_of(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torchrun("-m", "tests.ranks.scenes", folder=folder)
+    torchrun("-m", "tests.ranks.scenarios", folder=folder)
 
-    def find(*scene):
-        title = scenes.title(*scene)
+    def find(*scenario):
+        title = scenarios.title(*scenario)
         ranks = [torch.load(folder / f"{title}.{rank}.pt") for rank in (0, 1)]
-        return Played(folder / f"{title}.db", ranks)
+        return Job(folder / f"{title}.db", ranks)
 
     return find
 
@@ -65,16 +67,16 @@ def assert_same(table, ours, theirs, columns=None):
     pd.testing.assert_frame_equal(one[columns], other[columns], rtol=1e-6, atol=1e-12)
 
 
-@pytest.mark.parametrize(("engine", "detail", "micro"), scenes.PROFILED)
-def test_a_profile_is_one_run_with_the_whole_batchs_statistics(played, engine, detail, micro):
-    job = played(scenes.profiled, engine, detail, micro)
+@pytest.mark.parametrize(("engine", "detail", "micro"), scenarios.PROFILED)
+def test_a_profile_is_one_run_with_the_whole_batchs_statistics(job_of, engine, detail, micro):
+    job = job_of(scenarios.profiled, engine, detail, micro)
     assert job.each("warnings") == [[], []]
     assert job.each("id") == [1, 1]
     assert all(torch.equal(rank["watched"], rank["plain"]) for rank in job.ranks)
     data = job.data
-    assert (data.info.status, data.info.steps, data.model.ranks) == ("finished", scenes.STEPS, 2)
+    assert (data.info.status, data.info.steps, data.model.ranks) == ("finished", scenarios.STEPS, 2)
 
-    scenes.profiled(None, detail, micro, "one.db")
+    scenarios.profiled(None, detail, micro, "one.db")
     for table in ("gradients", "histograms", "heads"):
         # A key's bias has no effect, so its gradient is rounding alone.
         frames = [gradsift.load(db).frame(table) for db in (job.db, "one.db")]
@@ -93,28 +95,28 @@ def test_a_profile_is_one_run_with_the_whole_batchs_statistics(played, engine, d
     assert len(data.kernels) and advisor.recommend(data).policy is not None
 
 
-def test_sharded_statistics_match_a_float64_reference(played):
-    model, optimizer = scenes.build()
+def test_sharded_statistics_match_a_float64_reference(job_of):
+    model, optimizer = scenarios.build()
     reference = Reference(model)
 
     def before():
-        scenes.clip(model)
+        scenarios.clip(model)
         reference.gradients()
 
-    scenes.train(model, optimizer, micro=2, before=before, after=reference.updated)
-    stored = gradsift.load(played(scenes.profiled, "FSDP2", "full", 2).db)
+    scenarios.train(model, optimizer, micro=2, before=before, after=reference.updated)
+    stored = gradsift.load(job_of(scenarios.profiled, "FSDP2", "full", 2).db)
     assert_matches(stored, reference, leaving_out="qkv.bias")
 
 
-def test_each_ranks_reading_of_a_cut_tensor_adds_up_to_the_whole(played):
-    first, second = played(scenes.cut_tensors).each("readings")
+def test_each_ranks_reading_of_a_cut_tensor_adds_up_to_the_whole(job_of):
+    first, second = job_of(scenarios.cut_tensors).each("readings")
     for (whole, *ours), (_, *theirs) in zip(first, second, strict=True):
         assert all(torch.equal(a + b, whole) for a, b in zip(ours, theirs, strict=True))
 
 
-@pytest.mark.parametrize(("engine", "rule", "micro"), scenes.APPLIED)
-def test_a_rule_works_as_in_one_process_or_is_refused_on_every_rank(played, engine, rule, micro):
-    job = played(scenes.applied, engine, rule, micro)
+@pytest.mark.parametrize(("engine", "rule", "micro"), scenarios.APPLIED)
+def test_a_rule_works_as_in_one_process_or_is_refused_on_every_rank(job_of, engine, rule, micro):
+    job = job_of(scenarios.applied, engine, rule, micro)
     if (engine, rule) in REFUSED:
         assert all(REFUSED[engine, rule] in refusal for refusal in job.each("refusal"))
         assert not job.db.exists()
@@ -123,13 +125,13 @@ def test_a_rule_works_as_in_one_process_or_is_refused_on_every_rank(played, engi
     first, second = job.ranks
     assert torch.equal(first["weights"], second["weights"])
     assert (first["trained"], first["risen"]) == (second["trained"], second["risen"])
-    assert job.data.info.steps == scenes.RULED_STEPS
+    assert job.data.info.steps == scenarios.RULED_STEPS
     if rule == "min_cosine":  # Each rank measures on its own part of the batch.
         assert first["risen"][1] > 0
         return
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gradsift.perforate.run.warn", lambda _: None)
-        alone = scenes.applied(None, rule, micro, "one.db")
+        alone = scenarios.applied(None, rule, micro, "one.db")
     np.testing.assert_allclose(first["weights"], alone["weights"], rtol=0, atol=1e-11)
     assert first["trained"] == alone["trained"]
     assert_same("skips", job.db, "one.db")
@@ -142,68 +144,68 @@ def test_the_docs_table_says_what_the_tests_show():
     ]
     columns = [("freeze", "periodic", "magnitude", "fisher", "branch_drop"), ("stale",)]
     columns += [("highway in time",), REPEATS]
-    for engine, (_, *cells) in zip(scenes.ENGINES, rows, strict=False):
+    for engine, (_, *cells) in zip(scenarios.ENGINES, rows, strict=False):
         for rules, cell in zip(columns, cells, strict=True):
             for rule in rules:
                 assert cell.split()[0] == ("refused" if (engine, rule) in REFUSED else "works")
-    assert len(rows) >= len(scenes.ENGINES)
+    assert len(rows) >= len(scenarios.ENGINES)
 
 
-@pytest.mark.parametrize("engine", scenes.SKIPPING)
-def test_a_resumed_job_ends_as_an_unbroken_one(played, engine):
-    [unbroken, _] = played(scenes.applied, engine, "magnitude", 1).each("weights")
-    resumed = played(scenes.resumed, engine, "magnitude").each("weights")
+@pytest.mark.parametrize("engine", scenarios.SKIPPING)
+def test_a_resumed_job_ends_as_an_unbroken_one(job_of, engine):
+    [unbroken, _] = job_of(scenarios.applied, engine, "magnitude", 1).each("weights")
+    resumed = job_of(scenarios.resumed, engine, "magnitude").each("weights")
     assert all(torch.equal(weights, unbroken) for weights in resumed)
 
 
 @pytest.mark.parametrize("about", ["policy", "first step"])
-@pytest.mark.parametrize("engine", scenes.SKIPPING)
-def test_ranks_that_disagree_all_stop_before_the_first_update(played, engine, about):
-    job = played(scenes.disagreeing, engine, about)
+@pytest.mark.parametrize("engine", scenarios.SKIPPING)
+def test_ranks_that_disagree_all_stop_before_the_first_update(job_of, engine, about):
+    job = job_of(scenarios.disagreeing, engine, about)
     assert all(f"the ranks differ in their {about}" in one for one in job.each("refusal"))
     assert job.each("moved") == [False, False]
 
 
-def test_a_policy_is_never_applied_on_some_ranks_alone(played):
-    assert "call apply on every rank" in played(scenes.one_applies).each("refusal")[0]
-    assert "Another rank has stopped" in played(scenes.one_closes).each("refusal")[0]
-    assert all("under Join" in one for one in played(scenes.uneven).each("refusal"))
+def test_a_policy_is_never_applied_on_some_ranks_alone(job_of):
+    assert "call apply on every rank" in job_of(scenarios.one_applies).each("refusal")[0]
+    assert "Another rank has stopped" in job_of(scenarios.one_closes).each("refusal")[0]
+    assert all("under Join" in one for one in job_of(scenarios.uneven).each("refusal"))
 
 
-def test_with_no_engine_each_rank_has_its_own_run_and_policies_are_refused(played):
-    job = played(scenes.unwrapped)
+def test_with_no_engine_each_rank_has_its_own_run_and_policies_are_refused(job_of):
+    job = job_of(scenarios.unwrapped)
     assert all("neither DDP nor FSDP2" in one for one in job.each("refusal"))
     notes = sorted(info.notes[0] for info in list_runs(job.db))
     assert [note[:19] for note in notes] == ["This is rank 0 of 2", "This is rank 1 of 2"]
 
 
-def test_the_wrapper_is_found_from_the_inner_model(played):
-    assert played(scenes.inner_model).data.model.engine == "DDP"
+def test_the_wrapper_is_found_from_the_inner_model(job_of):
+    assert job_of(scenarios.inner_model).data.model.engine == "DDP"
 
 
-def test_a_compiled_ddp_model_compiles_once(played):
-    job = played(scenes.compiled)
+def test_a_compiled_ddp_model_compiles_once(job_of):
+    job = job_of(scenarios.compiled)
     assert (job.each("graphs"), job.each("warnings")) == ([1, 1], [[], []])
     assert all(step.communication_ms > 0 for step in job.data.steps)
 
 
-def test_a_profile_on_one_rank_hangs_nothing(played):
-    first = played(scenes.one_rank, "DDP", 0)
+def test_a_profile_on_one_rank_hangs_nothing(job_of):
+    first = job_of(scenarios.one_rank, "DDP", 0)
     assert first.each("warnings") == [[], []]
     assert first.data.series["grad_norm"].measured.shape[0] == 4
     assert "Not every rank attached" in first.data.info.notes[0]
-    [[], [stray]] = played(scenes.one_rank, "DDP", 1).each("warnings")
+    [[], [stray]] = job_of(scenarios.one_rank, "DDP", 1).each("warnings")
     assert "Rank 1 stores nothing" in stray
-    [[partial], []] = played(scenes.one_rank, "FSDP2", 0).each("warnings")
+    [[partial], []] = job_of(scenarios.one_rank, "FSDP2", 0).each("warnings")
     assert "every rank must call profile" in partial
-    for [warning] in played(scenes.tensor_parallel).each("warnings"):
+    for [warning] in job_of(scenarios.tensor_parallel).each("warnings"):
         assert "tensor-parallel" in warning
 
 
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("engine", ["DDP", "FSDP2"])
-def test_a_profiler_that_breaks_on_one_rank_leaves_training_alone(played, engine, rank):
-    job = played(scenes.one_breaks, engine, rank)
+def test_a_profiler_that_breaks_on_one_rank_leaves_training_alone(job_of, engine, rank):
+    job = job_of(scenarios.one_breaks, engine, rank)
     assert all(torch.equal(one["watched"], one["plain"]) for one in job.ranks)
     assert len(job.ranks[rank]["warnings"]) == 1 and len(job.ranks[1 - rank]["warnings"]) <= 1
     # DDP's first rank needs no other. A part of a sharded norm is never stored as the whole.
@@ -212,23 +214,23 @@ def test_a_profiler_that_breaks_on_one_rank_leaves_training_alone(played, engine
 
 
 @pytest.mark.parametrize("engine", ["DDP", "FSDP2"])
-def test_a_slow_rank_is_named_and_not_taken_for_communication(played, engine):
-    report = advisor.report(played(scenes.stalled, engine, "rank").data)
+def test_a_slow_rank_is_named_and_not_taken_for_communication(job_of, engine):
+    report = advisor.report(job_of(scenarios.stalled, engine, "rank").data)
     [finding] = [one for one in report.findings if one.kind == "slow_rank"]
     assert "rank 1" in finding.advice
     assert "Rank 1 was the slowest" in report.notes[-1]
     assert report.time.communication_ms < 150 and report.time.backward_ms < 150
 
 
-def test_slow_transfers_are_not_charged_to_layers_and_point_to_compression(played):
-    report = advisor.report(played(scenes.stalled, "DDP", "transfer").data)
+def test_slow_transfers_are_not_charged_to_layers_and_point_to_compression(job_of):
+    report = advisor.report(job_of(scenarios.stalled, "DDP", "transfer").data)
     [finding] = [one for one in report.findings if one.kind == "communication_bound"]
     assert "powerSGD_hook" in finding.advice
     assert report.time.parts()["communication"] > 100 > report.time.backward_ms
 
 
-def test_the_timing_page_draws_both_waits(played):
-    job = played(scenes.stalled, "DDP", "rank")
+def test_the_timing_page_draws_both_waits(job_of):
+    job = job_of(scenarios.stalled, "DDP", "rank")
     drawn = router.draw(RunCache(job.db), Links(), "/runs/1/timing")
     _, lag = drawn.builder.parts["chart", "waits"]["data"]
     stored = [step.lag_ms for step in job.data.steps if step.step in lag["x"]]

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from tests import zoo
-from tests.ranks import scenes
+from tests.ranks import scenarios
 
-POLICY = scenes.policy("magnitude")
+POLICY = scenarios.policy("magnitude")
 
 
 def lightning(model):
@@ -58,4 +58,4 @@ def transformers(model):
 if __name__ == "__main__":
     model = zoo.ZOO["llama"].new()
     globals()[sys.argv[1]](model)
-    Path(f"weights.{os.environ['RANK']}").write_bytes(scenes.weights(model).numpy().tobytes())
+    Path(f"weights.{os.environ['RANK']}").write_bytes(scenarios.weights(model).numpy().tobytes())

@@ -56,9 +56,9 @@ class Speeds:
         """These recurrent layers together, by default all. If `taking`, only those change."""
         before = after = 0.0
         for layer in self.layers if layers is None else layers:
-            stock = statistics.median(timing.stock_ms for timing in self._timings[layer])
-            before += stock
-            after += stock * (
+            native = statistics.median(timing.stock_ms for timing in self._timings[layer])
+            before += native
+            after += native * (
                 self._time_ratio(layer, k) if taking is None or layer in taking else 1.0
             )
         return before / after

@@ -38,7 +38,7 @@ class HighwayAdvice:
     #: The lowest cosine that it had there.
     cosine: float | None = None
     growing: bool = False
-    #: Times faster than stock on this device, at `k` and exact: the recurrent layers, or a step.
+    #: The speed-up on this device, at `k` and exact: of the recurrent layers, or of a step.
     speedup: float | None = None
     exact_speedup: float | None = None
     #: A projection: from how many devices it would beat sharding the layers in sequence.

@@ -57,7 +57,7 @@ class Recurrence:
         blank = self.on([torch.empty(0)])
         return dataclasses.replace(blank, layers=1, dropout=0.0, batch_first=False)
 
-    def stock(self) -> tuple[Tensor, ...]:
+    def native(self) -> tuple[Tensor, ...]:
         first = self.first if self.function is torch.lstm else self.first[0]
         options = (self.bias, self.layers, self.dropout, self.training, self.bidirectional)
         return self.function(self.x, first, self.weights, *options, self.batch_first)

@@ -31,7 +31,7 @@ class StepGatherer:
     """Brings the other ranks' times and values for each step to the first rank."""
 
     def __init__(self, channel: RankChannel) -> None:
-        #: Whether a rank has fallen silent. From then on nothing is relayed.
+        #: Whether a rank has fallen silent. From then on nothing is gathered.
         self.broken = False
         self._channel = channel
         self._steps = 0

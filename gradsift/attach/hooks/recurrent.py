@@ -22,7 +22,7 @@ from gradsift.attach.model.target import Target
 class RecurrenceWatch:
     """Hands each call that needs a gradient to `handle`, with the layer's name.
 
-    A call of a kind that Highway-BP does not cover runs as stock, and `declined` is told why.
+    A call of a kind that Highway-BP does not cover runs unchanged, and `declined` is told why.
     """
 
     def __init__(

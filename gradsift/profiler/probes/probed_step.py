@@ -30,7 +30,7 @@ from gradsift.records import Model, Probe, label
 
 # A decoder that is called once for each token has nothing to run in parallel.
 _MOST_CALLS = 16
-# In tensors of a recurrent layer's output: the stock graph that is timed, and our replica.
+# In tensors of a recurrent layer's output: the native graph that is timed, and our replica.
 _RECURRENT_COPIES = 16
 _LEVELS_KEPT = 16
 
@@ -84,7 +84,7 @@ class ProbedStep:
 
     def _on_call(self, layer: str, call: Recurrence) -> tuple[Tensor, ...]:
         random = torch.get_rng_state()
-        outputs = call.stock()
+        outputs = call.native()
         self._target.error_handler.wrap(self._observe)(layer, call, outputs, random)
         return outputs
 

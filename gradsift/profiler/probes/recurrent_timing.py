@@ -1,4 +1,4 @@
-"""Times a recurrent layer's own call, on its own device: stock against Highway-BP."""
+"""Times a recurrent layer's own call, on its own device, with and without Highway-BP."""
 
 from __future__ import annotations
 
@@ -56,11 +56,11 @@ def _round(one: RecordedCall, k: int, clock: Clock) -> list[float]:
         _, ms = timed(clock, lambda: torch.autograd.grad(outputs[0], leaves, seed, True))
         ours.append(forward_ms + ms)
 
-    def stock() -> None:
+    def native() -> None:
         with one.as_called():
-            output = call.stock()[0]
+            output = call.native()[0]
         torch.autograd.grad(output, leaves, seed)
 
-    _, stock_ms = timed(clock, stock)
+    _, stock_ms = timed(clock, native)
     exact_ms, base_ms, deep_ms = ours
     return [stock_ms, exact_ms, base_ms, max(0.0, deep_ms - base_ms) / k]

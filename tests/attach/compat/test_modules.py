@@ -104,4 +104,4 @@ def test_a_recurrent_layer_makes_one_call_with_these_arguments(kind):
     assert (call.is_lstm, call.length, len(call.weights)) == (kind is nn.LSTM, 5, 4)
     assert (call.bias, call.layers, call.dropout, call.training) == (False, 2, 0.25, False)
     assert (call.bidirectional, call.batch_first) == (False, True)
-    assert torch.equal(call.stock()[0], output)
+    assert torch.equal(call.native()[0], output)

@@ -1,6 +1,6 @@
-"""What each rank does. `torchrun -m tests.ranks.scenes` plays them all, into the current folder.
+"""What each rank does. `torchrun -m tests.ranks.scenarios` runs them all, in the current folder.
 
-The tests play the same loops in one process, on the whole batch.
+The tests run the same loops in one process, on the whole batch.
 """
 
 import contextlib
@@ -275,7 +275,7 @@ APPLIED = [
     ("HSDP", "magnitude", 1),
 ]
 # The order matters: after a run that some rank sat out, the next must still come together.
-SCENES = [
+SCENARIOS = [
     (one_rank, "DDP", 0),
     (one_rank, "DDP", 1),
     (one_rank, "FSDP2", 0),
@@ -296,21 +296,21 @@ SCENES = [
 ]
 
 
-def title(scene, *options):
-    return "-".join(map(str, (scene.__name__, *options)))
+def title(scenario, *options):
+    return "-".join(map(str, (scenario.__name__, *options)))
 
 
 def main():
     dist.init_process_group("gloo")
-    for scene in SCENES:
+    for scenario in SCENARIOS:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
-                found = scene[0](*scene[1:], db=f"{title(*scene)}.db") or {}
+                found = scenario[0](*scenario[1:], db=f"{title(*scenario)}.db") or {}
             except gradsift.GradsiftError as error:
                 found = {"refusal": str(error)}
         ours = [str(one.message) for one in caught if one.category is gradsift.GradsiftWarning]
-        torch.save(found | {"warnings": ours}, Path(f"{title(*scene)}.{dist.get_rank()}.pt"))
+        torch.save(found | {"warnings": ours}, Path(f"{title(*scenario)}.{dist.get_rank()}.pt"))
         dist.barrier()
     dist.destroy_process_group()
 
