@@ -16,8 +16,11 @@ import torch
 import typer.main
 
 import gradsift
+from gradsift.advisor.findings import CHECKS
 from gradsift.cli import app
 from gradsift.demo.gpt import GPT
+from gradsift.policy.rules import RULES
+from gradsift.statistics import STATISTICS
 from tests import zoo
 from tests.command import cli
 from tests.forking import FORKED_PYTHON
@@ -90,6 +93,15 @@ def readers_db(runs_db, tmp_path_factory):
                 zoo.train(case, model, optimizer, 1, run)
                 run.log(accuracy=step / 4)
     return db
+
+
+@pytest.fixture(autouse=True)
+def restored_lists():
+    """The guide to extending gradsift adds to these."""
+    saved = [(entries, entries.copy()) for entries in (RULES, STATISTICS, CHECKS)]
+    yield
+    for entries, before in saved:
+        entries[:] = before
 
 
 def run_python(code):
