@@ -66,7 +66,7 @@ def recommend(
         run: An id or a name. The default is the latest profile.
         total_steps: The length of the run that the prediction is for.
         goal: "careful", "balanced" or "fast": how much quality to risk for time.
-        min_cosine: The cosine to the true gradient that Highway-BP's k has to hold.
+        min_cosine: The least cosine similarity between Highway-BP's gradient and the true one.
     """
     data = read_run(locate(db), run, prefer="profile")
     policy, advice = advise(data, total_steps, goal, min_cosine)

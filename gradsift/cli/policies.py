@@ -33,14 +33,22 @@ def recommend(
         typer.Option("--goal", case_sensitive=False, help="How much quality to risk for time."),
     ] = "balanced",
     min_cosine: Annotated[
-        float, typer.Option("--min-cosine", help="The cosine that Highway-BP's k has to hold.")
+        float,
+        typer.Option(
+            "--min-cosine",
+            help="How close an approximate gradient from Highway-BP must stay to the true one, "
+            "as a cosine similarity.",
+        ),
     ] = MIN_COSINE,
     db: Db = None,
     run: Run = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Write the policy that a profile supports, with its predicted saving."""
+    """Recommend a policy from a profile, and predict its saving.
+
+    A policy is a file that says which parts of the backward pass to skip, and when.
+    """
     policy, advice = advise(
         read_run(locate(db), run, prefer="profile"), total_steps, goal, min_cosine
     )
@@ -66,12 +74,19 @@ def check(
     db: Db = None,
     run: Annotated[
         str | None,
-        typer.Option("--run", metavar="RUN", help="Also fit it to this run's model, and price it."),
+        typer.Option(
+            "--run",
+            metavar="RUN",
+            help="Also match its layer names to this run's model, and predict its saving.",
+        ),
     ] = None,
     total_steps: TotalSteps = None,
     json: Json = False,
 ) -> None:
-    """Validate a policy and print it as understood. With --run or --db, fit it to a model."""
+    """Check a policy file, and print it as gradsift reads it.
+
+    With --run or --db, this also checks that the policy can be applied to a profiled model.
+    """
     policy = Policy.load(file)
     remarks = [f"{file} is a valid policy."]
     if run is not None or db is not None:

@@ -144,7 +144,7 @@ def test_when_nothing_pays_it_says_what_would_help_instead():
     policy = advisor.recommend(dataclasses.replace(data, steps=waiting)).policy
     assert (policy.rules, policy.predicted.time_saved) == ((), 0)
     assert "backward operations take 2% of a step" in policy.reason
-    assert "input_bound (up to 80%)" in policy.reason
+    assert '"Waiting for data" (up to 80%)' in policy.reason
 
 
 def test_thresholds_come_from_the_runs_own_norms():

@@ -9,7 +9,7 @@ from gradsift.advisor.analysis.thresholds import Threshold, sentence, thresholds
 from gradsift.advisor.cost import reliability
 from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.cost.pricing import ANY_LENGTH
-from gradsift.advisor.findings import diagnose
+from gradsift.advisor.findings import check_of, diagnose
 from gradsift.advisor.recommendation import highway
 from gradsift.advisor.recommendation.candidates import (
     GOALS,
@@ -147,7 +147,11 @@ def _why_not(tried: Sequence[Candidate], graph: Graph) -> str:
 
 
 def _instead(findings: Sequence[Finding]) -> str:
-    wins = [f"{f.kind} (up to {f.time_at_stake:.0%})" for f in findings if f.time_at_stake]
+    wins = [
+        f'"{check_of(finding).title}" (up to {finding.time_at_stake:.0%})'
+        for finding in findings
+        if finding.time_at_stake
+    ]
     if wins:
         return f"Acting on these findings could save time instead: {', '.join(wins)}."
     return "To save time, shorten the run and its learning-rate schedule."
