@@ -30,6 +30,12 @@ class Reference:
             if p.grad is not None
         }
 
+    def forget(self, names):
+        """These names now stand for other tensors."""
+        for name in names:
+            for history in (self._last, self._average, self._square, self._pairs):
+                history.pop(name, None)
+
     def updated(self):
         after = dict(self._model.named_parameters())
         for name, (gradient, weight) in self._now.items():

@@ -57,6 +57,12 @@ class Plan:
         #: The first step whose forward pass the profile sees.
         self.first_traced = 0
 
+    def start_anew(self, step: int) -> None:
+        """Trace and probe a changed model from this step on, as a new one is from the first."""
+        self.first_traced = step
+        if self._probed:
+            self._probed = (step + _FIRST_PROBE, *(one for one in self._probed[1:] if one > step))
+
     def depth(self, step: int) -> Depth:
         if self._detail == "light":
             return Depth.NORMS

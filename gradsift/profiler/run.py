@@ -29,6 +29,8 @@ from gradsift.store import Location, Writer, read_run
 
 # Summing up reads the run into the training process: some 70 bytes for each step and parameter.
 _USUAL_STEPS, _MOST_SUMMED_UP = 1000, 1_000_000
+# Each change of the model starts the traces anew, which would slow one that never settles.
+_MOST_CHANGES = 10
 _EVERY_RANK = "Under FSDP2, every rank must call profile, with the same options"
 
 
@@ -102,6 +104,9 @@ class ProfileRun(Run):
         self._probed: ProbedStep | None = None
         self._broke = False
         self._described = False
+        self._changes = 0
+        # Whether the model has changed in the current step.
+        self._changed = False
         self._statistics = StatisticsCollector(target, self._clock, channel, exact=self._full)
         self._tracer = StepTracer(target, self._clock, writer, probes=probes)
         self._faults = PageFaultCounter()
@@ -130,6 +135,21 @@ class ProfileRun(Run):
         """For a profile that has just started, after its first step's forward pass."""
         self._tracer.remove()
         self._plan.first_traced = 1
+
+    def _on_model_changed(self) -> None:
+        self._statistics.on_model_changed()
+        step = self._steps.current.step
+        self._changes += not self._changed
+        self._changed, self._described = True, False
+        self._tracer.forget_model(step)
+        if self._probed is not None:
+            self._probed.remove()
+            self._probed = None
+        if self._changes > _MOST_CHANGES and self._tracer.possible:
+            self._tracer.give_up(f"the model has changed more than {_MOST_CHANGES} times")
+        # Part of this step may have passed, so the traces start with the next.
+        self._plan.start_anew(step + 1 - self._watched.start)
+        self._loop.comm_timer.timeline = None
 
     def _on_backward(self, backward: Backward) -> Callable[[], None] | None:
         self._clips.forget()  # If no update used those gradients, a scaler threw them away.
@@ -163,6 +183,9 @@ class ProfileRun(Run):
         if probed is not None and (note := probed.end(pending)):
             self._writer.note(note)
         pending.columns |= self._faults.since_last()
+        if self._changed and self._changes <= _MOST_CHANGES and pending.step > self._watched.start:
+            self._writer.note(f"The model or its optimizer changed before step {pending.step}.")
+        self._changed = False
         if not self._described:
             # Lazy parameters have their sizes by now, and the model may have moved.
             model = self._tracer.model or self._target.describe()

@@ -26,6 +26,13 @@ class Row(NamedTuple):
     def empty(cls, width: int) -> Row:
         return cls(np.full(width, np.nan), np.zeros(width, dtype=bool))
 
+    def widened(self, width: int) -> Row:
+        """With unmeasured columns for what has joined the model since."""
+        if (added := width - len(self.values)) <= 0:
+            return self
+        values = np.pad(self.values, (0, added), constant_values=np.nan)
+        return Row(values, np.pad(self.measured, (0, added)))
+
     def set(self, columns: int | list[int] | Integers, values: ArrayLike) -> None:
         self.values[columns] = values
         self.measured[columns] = True

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from gradsift.records import Flags, Floats, RunData, Series
+from gradsift.records import Flags, Floats, Integers, RunData, Series
 from gradsift.statistics.combining import Combination, ParameterGroups
 from gradsift.statistics.inputs import GradientPair, Norms, Update
 from gradsift.statistics.labels import Labels
@@ -47,6 +47,10 @@ class MeasuredStatistic(Statistic):
     combine: ClassVar[Combination]
 
     def __init__(self, parameter_count: int) -> None:
+        self.parameter_count = parameter_count
+
+    def restart(self, parameter_count: int, parameters: Integers) -> None:
+        """The model has changed: it may have more parameters, and these are now other tensors."""
         self.parameter_count = parameter_count
 
     def track(self, norms: Norms) -> None:

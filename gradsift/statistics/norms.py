@@ -20,6 +20,11 @@ class MovingAverage:
     def __init__(self, parameter_count: int) -> None:
         self.values = np.full(parameter_count, np.nan)
 
+    def restart(self, parameter_count: int, parameters: Integers) -> None:
+        added = parameter_count - len(self.values)
+        self.values = np.pad(self.values, (0, added), constant_values=np.nan)
+        self.values[parameters] = np.nan
+
     def add(self, parameters: Integers, values: Floats) -> None:
         old = self.values[parameters]
         new = np.where(np.isnan(old), values, NORM_DECAY * old + (1 - NORM_DECAY) * values)
@@ -55,6 +60,9 @@ class AverageGradientNorm(NormStatistic):
 
     def __init__(self, parameter_count: int) -> None:
         self._average = MovingAverage(parameter_count)
+
+    def restart(self, parameter_count: int, parameters: Integers) -> None:
+        self._average.restart(parameter_count, parameters)
 
     def measure(self, norms: Norms) -> Measurement:
         self._average.add(norms.parameters, norms.values)

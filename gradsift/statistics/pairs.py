@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from gradsift.records import Integers
 from gradsift.statistics.base import Measurement, PairStatistic
 from gradsift.statistics.combining import MeanOverElements, MeanWeightedBy
 from gradsift.statistics.inputs import GradientPair
@@ -68,6 +69,10 @@ class SignalToNoise(PairStatistic):
 
     def __init__(self, parameter_count: int) -> None:
         self._sums = np.zeros((2, parameter_count))
+
+    def restart(self, parameter_count: int, parameters: Integers) -> None:
+        self._sums = np.pad(self._sums, [(0, 0), (0, parameter_count - self._sums.shape[1])])
+        self._sums[:, parameters] = 0
 
     def measure(self, pair: GradientPair) -> Measurement:
         old = self._sums[:, pair.parameters]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from gradsift.records import Integers
 from gradsift.statistics.base import Measurement, UpdateStatistic
 from gradsift.statistics.combining import L2Norm, MeanOverElements, RatioTo, Sum
 from gradsift.statistics.inputs import Norms, Update
@@ -110,6 +111,9 @@ class FisherInformation(UpdateStatistic):
 
     def __init__(self, parameter_count: int) -> None:
         self._squared_norm = MovingAverage(parameter_count)
+
+    def restart(self, parameter_count: int, parameters: Integers) -> None:
+        self._squared_norm.restart(parameter_count, parameters)
 
     def track(self, norms: Norms) -> None:
         self._squared_norm.add(norms.parameters, norms.values**2)

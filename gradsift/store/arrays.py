@@ -25,6 +25,8 @@ def unpack_flags(packed: bytes, count: int) -> Flags:
 
 
 def pack_series(steps: Sequence[int], rows: Sequence[Row]) -> dict[str, Any]:
+    width = max(len(row.values) for row in rows)
+    rows = [row.widened(width) for row in rows]
     measured = np.stack([row.measured for row in rows])
     return {
         "first_step": steps[0],
@@ -35,15 +37,21 @@ def pack_series(steps: Sequence[int], rows: Sequence[Row]) -> dict[str, Any]:
     }
 
 
-def unpack_series(chunks: Sequence[Any]) -> Series:
-    """Join one series' stored rows, given in step order."""
+def unpack_series(chunks: Sequence[Any], width: int | None = None) -> Series:
+    """Join one series' stored rows, given in step order. Earlier ones may be narrower."""
     steps = np.frombuffer(b"".join(chunk.steps for chunk in chunks), "<i8").astype(np.int64)
-    measured = np.concatenate(
-        [unpack_flags(chunk.measured, len(chunk.steps) // 8 * chunk.width) for chunk in chunks]
-    ).reshape(len(steps), -1)
+    widest = max(width or 0, *(chunk.width for chunk in chunks))
+    measured = np.zeros((len(steps), widest), bool)
+    start = 0
+    for chunk in chunks:
+        count = len(chunk.steps) // 8
+        flags = unpack_flags(chunk.measured, count * chunk.width)
+        measured[start : start + count, : chunk.width] = flags.reshape(count, chunk.width)
+        start += count
     values = np.full(measured.shape, np.nan)
     values[measured] = np.frombuffer(b"".join(chunk.data for chunk in chunks), "<f8")
-    return Series(steps, values, measured)
+    # A row may be committed just before the grown model that names its last columns.
+    return Series(steps, values[:, :width], measured[:, :width])
 
 
 def pack_probe(probe: Probe) -> dict[str, Any]:

@@ -79,7 +79,9 @@ def read_run(
         same = known and (known.info.id, known.info.started) == (info.id, info.started)
         try:
             if known and same and 0 < known.info.steps <= info.steps:
-                return _extended(known, _read(connection, info, known))
+                new = _read(connection, info, known)
+                if _widths(new) == _widths(known):
+                    return _extended(known, new)
             return _read(connection, info, None)
         except (KeyError, TypeError, ValueError):
             raise StoreError(
@@ -144,7 +146,8 @@ def _read(connection: sa.Connection, info: RunInfo, known: RunData | None) -> Ru
     series |= {name: Series.empty(len(model.modules)) for name in (*TIMINGS, *HEADS)}
     series["histogram"] = Series.empty(len(model.parameters) * MAGNITUDE_BINS)
     for name, chunks in itertools.groupby(rows(schema.series), lambda row: row.name):
-        series[name] = unpack_series(list(chunks))
+        width = series[name].values.shape[1] if name in series else None
+        series[name] = unpack_series(list(chunks), width)
     logged: dict[tuple[int, str], list[float]] = {}
     for row in rows(schema.metrics):
         value = math.nan if row.value is None else row.value
@@ -177,6 +180,11 @@ def _trials_of(connection: sa.Connection, run: int) -> list[Trial]:
     mentions_run = body.contains(f"[{run},") | body.contains(f'"source":{run},')
     stored = connection.scalars(sa.select(body).where(mentions_run).order_by(schema.trials.c.id))
     return [trial for trial in map(TRIAL.validate_json, stored) if trial.involves(run)]
+
+
+def _widths(data: RunData) -> tuple[int, int]:
+    """They grow when modules or parameters join the model in mid-run."""
+    return len(data.model.parameters), len(data.model.modules)
 
 
 def _extended(known: RunData, new: RunData) -> RunData:

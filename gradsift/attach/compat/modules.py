@@ -14,6 +14,8 @@ from torch.nn.modules import module as torch_module
 # torch's own handles count up from zero.
 _HOOK_KEY = -0x67726164
 _has_any_global_hook = torch_module._has_any_global_hook
+#: The attributes through which a module is compiled in place.
+CALL_OVERRIDES = ("_compiled_call_impl", "forward")
 
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
@@ -25,7 +27,19 @@ def is_compiled(module: nn.Module) -> bool:
     return (
         isinstance(module, OptimizedModule | torch.jit.ScriptModule)
         or getattr(module, "_compiled_call_impl", None) is not None
+        # A layer without children is still seen whole, through the hooks around its `forward`.
+        or (_is_compiled_function(vars(module).get("forward")) and bool(module._modules))
     )
+
+
+def _is_compiled_function(function: object) -> bool:
+    wrapped = hasattr(function, "_torchdynamo_orig_callable")
+    return wrapped and not getattr(function, "_torchdynamo_disable", False)
+
+
+def child_table(module: nn.Module) -> dict[str, Any] | None:
+    """The dict in which a module keeps its children. A scripted module's cannot change."""
+    return module._modules if isinstance(module._modules, dict) else None
 
 
 def is_initialized(module: nn.Module) -> bool:
@@ -43,6 +57,8 @@ class GlobalHooks:
     """
 
     def __init__(self, enter: Callable[..., None], leave: Callable[..., Any]) -> None:
+        #: How many compilations have begun while the hooks were installed.
+        self.compilations = 0
         self._hooks: list[tuple[dict[int, Any], Any]] = [
             (torch_module._global_forward_pre_hooks, enter),
             (torch_module._global_forward_hooks, leave),
@@ -51,16 +67,20 @@ class GlobalHooks:
 
     def install(self) -> None:
         # `torch.compiler.reset` may have forgotten them.
-        if self._hide not in callback_handler.start_callbacks:
-            callback_handler.register_start_callback(self._hide)
+        if self._on_compile not in callback_handler.start_callbacks:
+            callback_handler.register_start_callback(self._on_compile)
             callback_handler.register_end_callback(self._show)
         self._show()
 
     def remove(self) -> None:
         self._hide()
-        if self._hide in callback_handler.start_callbacks:
-            callback_handler.remove_start_callback(self._hide)
+        if self._on_compile in callback_handler.start_callbacks:
+            callback_handler.remove_start_callback(self._on_compile)
             callback_handler.remove_end_callback(self._show)
+
+    def _on_compile(self, *_: object) -> None:
+        self.compilations += 1
+        self._hide()
 
     def _show(self, *_: object) -> None:
         """Under a fixed key: compiled code that has seen the hooks is guarded on their keys."""
@@ -68,7 +88,7 @@ class GlobalHooks:
         for table, hook in self._hooks:
             table[_HOOK_KEY] = hook
 
-    def _hide(self, *_: object) -> None:
+    def _hide(self) -> None:
         for table, _hook in self._hooks:
             table.pop(_HOOK_KEY, None)
         torch_module._has_any_global_hook = _has_any_global_hook

@@ -45,6 +45,9 @@ class Clock:
         # A parameter rather than its device: the model may be moved after we attach.
         self._anchor = anchor
 
+    def follow(self, anchor: Tensor) -> None:
+        self._anchor = anchor
+
     @property
     def lags(self) -> bool:
         return self._anchor.is_cuda

@@ -7,6 +7,7 @@ forward pass begins.
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import nn
 
 from gradsift.attach.compat import autograd
 from gradsift.attach.device.clock import Clock, Stamp
-from gradsift.attach.hooks.modules import ModuleListener
+from gradsift.attach.hooks.modules import ModuleListener, compilations
 from gradsift.attach.model.target import Target
 
 
@@ -38,9 +39,16 @@ class DataWait:
 
 
 class DataWaitTimer:
-    """Times each wait for data, by listening for the module call that ends it."""
+    """Times each wait for data, by listening for the module call that ends it.
 
-    def __init__(self, target: Target, clock: Clock) -> None:
+    It calls `before_forward` just before a training forward pass that it sees.
+    """
+
+    def __init__(self, target: Target, clock: Clock, before_forward: Callable[[], object]) -> None:
+        self._before_forward = before_forward
+        self._compilations = 0
+        # Whether a module that is not known to be the model's has been called in this wait.
+        self._saw_other = False
         self._target = target
         self._clock = clock
         self._thread = threading.get_ident()
@@ -56,6 +64,7 @@ class DataWaitTimer:
         if self._target.compiled:
             return
         self._thread = threading.get_ident()
+        self._compilations, self._saw_other = compilations(), False
         self._listener.start()
         self._data_wait = DataWait(self._clock.stamp())
         data_waits.append(self._data_wait)
@@ -64,22 +73,35 @@ class DataWaitTimer:
         self._listener.stop()
         self._data_wait, self._evaluating = None, None
 
+    def missed_compiled_forward(self) -> bool:
+        """At a backward pass: whether its forward pass was hidden in newly compiled code."""
+        return self._data_wait is not None and self._compilations != compilations()
+
     def _on_enter(self, module: nn.Module) -> None:
         if self._evaluating is not None or threading.get_ident() != self._thread:
             return
         target = self._target
-        if target.notice_compiled(module) or self._clock.capturing:
+        if self._clock.capturing:
             self.remove()
+        elif target.notice_compiled(module):
+            self.remove()
+            self._before_forward()
         elif self._data_wait and (
             target.module_number(module) is not None or target.is_wrapper(module)
         ):
             self._enter(self._data_wait, module)
+        elif not self._saw_other and autograd.in_training_pass():
+            self._saw_other = True
+            self._before_forward()  # It may be a layer that has just joined the model.
+            if self._data_wait and target.module_number(module) is not None:
+                self._enter(self._data_wait, module)
 
     def _enter(self, data_wait: DataWait, module: nn.Module) -> None:
         # Under `no_grad`, a frozen backbone or a reentrant checkpoint is still training.
         if autograd.in_training_pass() or _all_frozen(module):
             data_wait.closed = self._clock.stamp()
             self.remove()
+            self._before_forward()
             return
         self._evaluating = module
         if not data_wait.evaluation:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class LoopCallbacks(NamedTuple):
     before_update: Callable[[int, PendingStep], None]
     after_update: Callable[[int, PendingStep], None]
     after_partial_update: Callable[[int, PendingStep], None]
+    on_model_changed: Callable[[], None]
 
 
 class LoopHooks:
@@ -49,12 +51,15 @@ class LoopHooks:
         closer: RunCloser,
     ) -> None:
         self.comm_timer = CommTimer(target, clock, lambda *wait: steps.current.waits.append(wait))
-        self._data_timer = DataWaitTimer(target, clock)
+        self._data_timer = DataWaitTimer(target, clock, self._look_for_changes)
+        self._target = target
         self._filter = PassFilter(target)
         self._clock = clock
         self._has_ranks = target.parallelism is not None
         # Whether an outermost backward pass is under way, and the optimizers that updated in it.
         self._in_pass = False
+        # Whether a backward pass has looked for changes of the model since the last update.
+        self._looked = False
         self._updated_in_pass: set[int] = set()
         self._error_handler = target.error_handler
         self._callbacks = callbacks
@@ -80,6 +85,7 @@ class LoopHooks:
         self._scaler_patches = patches.scaler_patches()
         for patch in self._scaler_patches:
             patch.listen_to_results(self._scaler_listener)
+        self._data_timer.start([])  # Only to see the first forward pass: that wait is set-up.
 
     def pause(self) -> None:
         """Between two steps: ignore backward passes while another run trains in this process."""
@@ -107,11 +113,31 @@ class LoopHooks:
         for hooks in self._update_hooks:
             hooks.remove()
 
+    def _look_for_changes(self) -> bool:
+        return self._target.has_changed() and bool(self._runner.call(self._refresh))
+
+    def _refresh(self) -> bool:
+        if autograd.in_backward() or not self._target.refresh():
+            return False
+        self._clock.follow(self._target.anchor)
+        self._callbacks.on_model_changed()
+        return True
+
     def _begin_backward(self, *args: Any, **kwargs: Any) -> Callable[[], None] | None:
         backward, nested = Backward.of(*args, **kwargs), autograd.in_backward()
         if not self._filter.accepts(backward.roots, nested=nested):
-            return None
+            # The pass may reach only parameters that have just joined the model.
+            ours = not nested and threading.get_ident() == self._target.thread
+            if not (ours and self._look_for_changes()):
+                return None
+            if not self._filter.accepts(backward.roots, nested=nested):
+                return None
         call = self._runner.call
+        if not nested:
+            if self._data_timer.missed_compiled_forward() and not self._looked:
+                self._target.compiled = True
+            self._looked = True
+            self._look_for_changes()
         self._data_timer.remove()
         if self._steps.ended_by_backward and self._steps.previous is not None:
             call(self._finish_previous_step)  # It was waiting for an optimizer that never came.
@@ -156,6 +182,8 @@ class LoopHooks:
             return False  # It has had no gradient since it updated inside the pass.
         self._data_timer.remove()
         self._ranks.join()
+        if not self._looked and not self._in_pass and self._target.has_changed():
+            self._refresh()  # The gradients came from `autograd.grad`.
         if self._closer.ended or steps.overflowed(optimizer):
             return False
         if optimizer == 0 and not steps.ended_by_backward:
@@ -186,6 +214,7 @@ class LoopHooks:
 
     def _end_step(self, stopped: Stamp) -> None:
         patches.reinstall()
+        self._looked = False
         self._callbacks.after_update(0, self._steps.current)
         self._steps.end_step(stopped)
 

@@ -14,9 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradsift.attach.compat.modules import (
-    GlobalHooks,
-)
+from gradsift.attach.compat.modules import GlobalHooks
 
 
 @dataclass(eq=False)
@@ -44,6 +42,11 @@ class ModuleListener:
 
 
 _listeners: list[ModuleListener] = []
+
+
+def compilations() -> int:
+    """How many times `torch.compile` has set to work while a listener was on."""
+    return _global_hooks.compilations
 
 
 def _on_enter(module: nn.Module, args: Any) -> None:

@@ -56,6 +56,7 @@ class PendingStep:
     def row(self, name: str, width: int) -> Row:
         if name not in self.series:
             self.series[name] = Row.empty(width)
+        self.series[name] = self.series[name].widened(width)
         return self.series[name]
 
     def share(self, values: Values, *, counts: bool) -> Values:

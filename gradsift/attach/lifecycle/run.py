@@ -72,6 +72,7 @@ class Run:
                 self._before_update,
                 self._after_update,
                 self._after_partial_update,
+                self._on_model_changed,
             ),
             steps=self._steps,
             queue=self._queue,
@@ -171,6 +172,24 @@ class Run:
         """An optimizer has updated its weights, in a step that a backward pass ends."""
         if optimizer != 0:
             self._after_update(optimizer, pending)
+
+    def _on_model_changed(self) -> None:
+        """Modules or parameters were added, removed, moved or compiled, or given to an optimizer.
+
+        By now `_target` shows the model as it is, and its lists have changed in place:
+
+        - A module or a parameter that was there keeps its number, and has its current name.
+        - A new one takes the number of the departed one whose name it has, or else a new number
+          at the end. `_target.replacements` counts the former, for parameters.
+        - One that has departed stays in the lists, but `module_number` and `parameter_number` no
+          longer know it, and `describe` says that it is not trainable. A replaced one is gone.
+        - `_target.compiled` may have become true. It never becomes false again.
+
+        The call comes just before the first training forward pass after the change, and a module
+        listener that starts here hears all of that pass. If that pass cannot be seen, as when it
+        is compiled, the call comes just before `_on_backward`, or else before `_before_update`.
+        It never comes inside a backward pass, nor for a change of `requires_grad`.
+        """
 
     def _wants(self, step: int) -> bool:
         """Whether a step belongs to the run. It ends when the next one does not."""

@@ -13,6 +13,8 @@ from gradsift.attach.compat import engines
 from gradsift.attach.compat.modules import compiled_original, is_compiled
 from gradsift.attach.compat.optimizers import gradient_scale, takes_step_hooks
 from gradsift.attach.hooks.errors import HookErrorHandler
+from gradsift.attach.model.numbering import Numbering
+from gradsift.attach.model.snapshot import Snapshot
 from gradsift.errors import GradsiftError
 from gradsift.records import Model, Parameter
 
@@ -53,10 +55,13 @@ def _optimizers(given: object) -> list[Optimizer]:
 
 
 class Target:
-    """Modules and parameters are numbered here, and the stored series use these numbers."""
+    """Modules and parameters are numbered here, and the stored series use these numbers.
+
+    `refresh` follows a model that changes. The lists below then change in place, and only grow.
+    """
 
     def __init__(self, model: Modules, optimizer: Optimizers) -> None:
-        roots = _roots(model)
+        self._roots = roots = _roots(model)
         self.optimizers = _optimizers(optimizer)
         self.compiled = False
         #: It is under `nn.DataParallel`, whose copies of the layers we never see.
@@ -65,20 +70,15 @@ class Target:
         self.thread = threading.get_ident()
         self.error_handler = HookErrorHandler()
         self._wrappers: list[nn.Module] = []
+        self._modules: Numbering[nn.Module] = Numbering()
+        self._parameters: Numbering[Tensor] = Numbering()
         self.module_names: list[str] = []
-        self.modules: list[nn.Module] = []
-        self.parameters: list[Tensor] = []
+        self.modules = self._modules.items
+        self.parameters = self._parameters.items
         #: For each parameter, the first module that owns it.
         self.owners: list[int] = []
-        self._module_numbers: dict[int, int] = {}
-        self._parameter_numbers: dict[int, int] = {}
-        self._parameter_names: list[list[str]] = []
-        named = [pair for prefix, root in roots.items() for pair in self._walk(prefix, root, ())]
-        # After an evaluation, FSDP2 leaves gathered copies in its outermost module.
-        self._with_wrappers = [module for root in roots.values() for module in root.modules()]
-        self._gathered_copies = engines.gathered_copies(self._with_wrappers)
-        for name, module in named:
-            self._add(name, module)
+        self._number(*self._read())
+        self._compiled_at_refresh = self.compiled
         self.name = "+".join(engines.class_name(self._unwrap(root)) for root in roots.values())
 
         for number, held in enumerate(self.optimizers):
@@ -90,8 +90,33 @@ class Target:
         #: The parameter whose device sets the run's clock.
         self.anchor = self.parameters[self.held_by(0)[0]]
         self.parallelism = engines.find_parallelism(
-            self._with_wrappers, self.parameters, self._wrappers
+            self._with_wrappers, self.parameters, list(self._wrappers)
         )
+
+    def has_changed(self) -> bool:
+        """Whether `refresh` has anything to take in. It is cheap enough for every step."""
+        return self.compiled != self._compiled_at_refresh or not self._snapshot.is_current()
+
+    def refresh(self) -> bool:
+        """Take in the model as it is now. False if that changed nothing, or must wait."""
+        modules, parameters = self._read()
+        # Inside `functional_call`, other tensors stand in for the parameters.
+        if any(
+            not isinstance(tensor, nn.Parameter) and id(tensor) not in self._parameters.present
+            for _, tensor in parameters
+        ):
+            return False
+        before = self._outline
+        anchor = next(n for n, tensor in enumerate(self.parameters) if tensor is self.anchor)
+        self._number(modules, parameters)
+        self.anchor = self.parameters[anchor]
+        was_compiled, self._compiled_at_refresh = self._compiled_at_refresh, self.compiled
+        return self._outline != before or self.compiled != was_compiled
+
+    @property
+    def replacements(self) -> tuple[int, ...]:
+        """For each parameter, how many times a new tensor has taken its name and its number."""
+        return self._parameters.replacements
 
     @property
     def sharded(self) -> bool:
@@ -108,10 +133,10 @@ class Target:
         )
 
     def module_number(self, module: nn.Module | None) -> int | None:
-        return self._module_numbers.get(id(module))
+        return self._modules.present.get(id(module))
 
     def parameter_number(self, tensor: Tensor) -> int | None:
-        return self._parameter_numbers.get(id(self._gathered_copies.get(id(tensor), tensor)))
+        return self._parameters.present.get(id(self._gathered_copies.get(id(tensor), tensor)))
 
     def held_by(self, optimizer: int) -> list[int]:
         """The model's parameters in one optimizer now: groups can be added during training."""
@@ -146,23 +171,28 @@ class Target:
     def describe(self) -> Model:
         """The model as it is now, with its layers in registration order."""
         held = {n for optimizer in range(len(self.optimizers)) for n in self.held_by(optimizer)}
+        loose = set(self._parameters.present.values()) - held
         parameters = tuple(
             Parameter(
                 name=names[0],
                 size=0 if nn.parameter.is_lazy(tensor) else tensor.numel(),
                 trainable=tensor.requires_grad and number in held,
                 aliases=tuple(names[1:]),
-                left_out=tensor.requires_grad and number not in held,
+                left_out=tensor.requires_grad and number in loose,
                 dtype=str(tensor.dtype).removeprefix("torch."),
             )
             for number, (tensor, names) in enumerate(
-                zip(self.parameters, self._parameter_names, strict=True)
+                zip(self.parameters, self._parameters.names, strict=True)
             )
         )
-        owners = {name.rpartition(".")[0] for names in self._parameter_names for name in names}
+        owners = {name.rpartition(".")[0] for names in self._parameters.names for name in names}
         layers = tuple(name for name in self.module_names if name in owners)
         named = zip(self.module_names, self.modules, strict=True)
-        recurrent = tuple(name for name, module in named if isinstance(module, nn.GRU | nn.LSTM))
+        recurrent = tuple(
+            name
+            for name, module in named
+            if isinstance(module, nn.GRU | nn.LSTM) and id(module) in self._modules.present
+        )
         types = tuple(map(engines.class_name, self.modules))
         return Model(
             self.name,
@@ -196,16 +226,51 @@ class Target:
             for child_name, child in module.named_children():
                 yield from self._walk(_join(name, child_name), child, (*above, id(module)))
 
-    def _add(self, name: str, module: nn.Module) -> None:
-        if id(module) not in self._module_numbers:
-            self._module_numbers[id(module)] = len(self.modules)
-            self.modules.append(module)
-            self.module_names.append(name)
-        for own_name, held in module.named_parameters(recurse=False):
-            tensor = self._gathered_copies.get(id(held), held)
-            if id(tensor) not in self._parameter_numbers:
-                self._parameter_numbers[id(tensor)] = len(self.parameters)
-                self.parameters.append(tensor)
-                self.owners.append(self._module_numbers[id(module)])
-                self._parameter_names.append([])
-            self._parameter_names[self._parameter_numbers[id(tensor)]].append(_join(name, own_name))
+    def _read(self) -> tuple[list[tuple[str, nn.Module]], list[tuple[str, Tensor]]]:
+        """The modules and the parameters under each of their names."""
+        self._wrappers.clear()
+        roots = self._roots
+        modules = [pair for prefix, root in roots.items() for pair in self._walk(prefix, root, ())]
+        # After an evaluation, FSDP2 leaves gathered copies in its outermost module.
+        self._with_wrappers = [module for root in roots.values() for module in root.modules()]
+        self._gathered_copies = engines.gathered_copies(self._with_wrappers)
+        parameters = [
+            (_join(name, own_name), self._gathered_copies.get(id(held), held))
+            for name, module in modules
+            for own_name, held in module.named_parameters(recurse=False)
+        ]
+        return modules, parameters
+
+    def _number(
+        self, modules: list[tuple[str, nn.Module]], parameters: list[tuple[str, Tensor]]
+    ) -> None:
+        self._modules.update(modules)
+        self._parameters.update(parameters)
+        self._rename_departed()
+        self.module_names[:] = [names[0] for names in self._modules.names]
+        numbers = {name: n for n, names in enumerate(self._modules.names) for name in names}
+        self.owners[:] = [numbers[names[0].rpartition(".")[0]] for names in self._parameters.names]
+        self._snapshot = Snapshot(self._with_wrappers, self.optimizers)
+        self._outline = (
+            [(name, id(item)) for name, item in (*modules, *parameters)],
+            [self.held_by(optimizer) for optimizer in range(len(self.optimizers))],
+        )
+
+    def _rename_departed(self) -> None:
+        """What has left the model keeps its name, unless something else has moved to that name."""
+        modules, parameters = self._modules, self._parameters
+        taken = {name for n in modules.present.values() for name in modules.names[n]}
+        for number in modules.departed():
+            modules.names[number] = [_unused(modules.names[number][0], taken)]
+        taken = {name for n in parameters.present.values() for name in parameters.names[n]}
+        for number in parameters.departed():
+            own_name = parameters.names[number][0].rpartition(".")[2]
+            name = _join(modules.names[self.owners[number]][0], own_name)
+            parameters.names[number] = [_unused(name, taken)]
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += " (removed)"
+    taken.add(name)
+    return name

@@ -41,6 +41,8 @@ class _Reading:
     #: Each gives those of some of the parameters, in order.
     norms: list[Callable[[], Floats]]
     scale: Tensor | float
+    #: `Target.replacements` at that time.
+    replacements: tuple[int, ...]
     #: How many elements each parameter has.
     sizes: list[int] = field(default_factory=list)
     gradients: list[Values] = field(default_factory=list)
@@ -67,6 +69,7 @@ class StatisticsCollector:
         self._clock = clock
         self._exact = exact
         self._width = len(target.parameters)
+        self._replacements = target.replacements
         self._sampler = tensors.Sampler(clock, exact=exact)
         self._attention: dict[int, list[Attention]] | None = None
         self._reading: _Reading | None = None
@@ -96,7 +99,8 @@ class StatisticsCollector:
         scale = self._clock.keep(self._target.gradient_scale(optimizer))
         # Hundreds of small readings would each pay for every statistic's formula.
         joins = in_backward and self._channel is None and not isinstance(scale, Tensor)
-        reading = self._joint if joins and self._joint else _Reading(depth, [], [], scale)
+        fresh = _Reading(depth, [], [], scale, self._target.replacements)
+        reading = self._joint if joins and self._joint else fresh
         if joins and self._joint is None:
             self._joint = reading
             pending.jobs.append(lambda done: self._store(reading, done))
@@ -120,6 +124,9 @@ class StatisticsCollector:
             if self._channel is not None:
                 self._share(reading, pending, leads=self._channel.leads)
             pending.jobs.append(lambda done: self._store(reading, done))
+
+    def on_model_changed(self) -> None:
+        self._attention = None
 
     def release(self) -> None:
         self._kept.clear()
@@ -155,6 +162,8 @@ class StatisticsCollector:
         ]
 
     def _store(self, reading: _Reading, pending: PendingStep) -> None:
+        if reading.replacements is not self._replacements:
+            self._restart(reading.replacements)
         scale = float(reading.scale)
         gradients = [values() for values in reading.gradients]
         with np.errstate(all="ignore"):
@@ -170,6 +179,15 @@ class StatisticsCollector:
                 heads.store_heads(attention, values, pending, len(self._target.modules))
         for number, gradient in zip(reading.numbers, gradients, strict=False):
             self._kept[number] = (pending.step, gradient)
+
+    def _restart(self, replacements: tuple[int, ...]) -> None:
+        """A new tensor inherits no history from the one whose name it took."""
+        replaced = [n for n, count in enumerate(self._replacements) if replacements[n] != count]
+        self._replacements, self._width = replacements, len(replacements)
+        for statistic in self._statistics:
+            statistic.restart(self._width, np.array(replaced, int))
+        for number in replaced:
+            self._kept.pop(number, None)
 
     def _store_norms(self, norms: Norms, pending: PendingStep) -> None:
         for tracking in self._statistics:

@@ -29,14 +29,16 @@ class StepTracer:
         self._target = target
         self._clock = clock
         self._writer = writer
-        self._probes = probes
-        self._typical = TypicalStep(target.module_names)
+        self._probes = self._may_probe = probes
+        self._typical = TypicalStep(list(target.module_names))
         self._splits = ProductTimes()
         self._current: GraphTracer | TimedStep | KernelStep | None = None
+        # For a note: since when there are no traces, if there have been some.
+        self._since = ""
         #: Whether the model's calls and its graph can be seen.
         self.possible = True
         if lacking := autograd.missing():
-            self._give_up(f"this version of torch lacks {', '.join(lacking)}")
+            self.give_up(f"this version of torch lacks {', '.join(lacking)}")
         if target.anchor.device.type not in ("cpu", "cuda"):
             writer.note("On this device, times are those of launching the work, not of doing it.")
 
@@ -46,8 +48,8 @@ class StepTracer:
         return self._current.timeline if isinstance(self._current, TimedStep) else None
 
     def begin(self, tracing: Tracing | None) -> None:
-        if self._target.compiled:
-            self._give_up("the model is compiled or scripted, and hooks would split its graph")
+        if self._target.compiled and self.possible:
+            self.give_up("the model is compiled or scripted, and hooks would split its graph")
         if tracing is None or not self.possible:
             return
         if tracing is Tracing.STRUCTURE:
@@ -55,6 +57,15 @@ class StepTracer:
         else:
             kind = KernelStep if tracing is Tracing.KERNELS else TimedStep
             self._current = kind(self._target, self._clock)
+
+    def forget_model(self, step: int) -> None:
+        """The model has changed, so what was learnt of its structure and its times is void."""
+        self.remove()
+        self._since = f" from step {step} on" if self.model is not None else self._since
+        self.model = None
+        self._typical = TypicalStep(list(self._target.module_names))
+        self._splits = ProductTimes()
+        self._may_probe = self._probes
 
     def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
         if isinstance(self._current, GraphTracer):
@@ -80,25 +91,26 @@ class StepTracer:
         if isinstance(current, GraphTracer):
             self.model = current.model()
             if not current.passes and not self._target.compiled:
-                self._give_up(
+                self.give_up(
                     "the first step showed no module call followed by backward(), "
                     "as happens under torch.compile or with torch.autograd.grad"
                 )
         elif isinstance(current, KernelStep):
             if current.stood_aside:
                 self._writer.note("Kernel timings are missing: another torch.profiler was in use.")
-            current.add_splits(self._splits, probe=self._probes)
-            self._probes = False  # Once is enough.
+            current.add_splits(self._splits, probe=self._may_probe)
+            self._may_probe = False  # Once is enough.
             pending.jobs.append(lambda done: done.kernels.extend(current.kernels(done.step)))
         elif current.graph_tracer.passes:
-            pending.jobs.append(lambda done: self._store_timings(current, done))
+            typical = self._typical
+            pending.jobs.append(lambda done: self._store_timings(current, typical, done))
 
     def remove(self) -> None:
         if self._current is not None:
             self._current.remove()
         self._current = None
 
-    def _store_timings(self, timed: TimedStep, pending: PendingStep) -> None:
+    def _store_timings(self, timed: TimedStep, typical: TypicalStep, pending: PendingStep) -> None:
         passes = timed.store(pending, self._splits)
         # Where the device lags, our time on the host may have cost it nothing.
         own = 0.0 if self._clock.lags else pending.overhead_s
@@ -109,9 +121,9 @@ class StepTracer:
             clipping_ms=1e3 * timed.between_s() if "clipped" in pending.columns else 0.0,
             hidden_ms=self._hidden_ms(passes, pending.columns.get("communication_ms", 0.0)),
         )
-        if parts.step_ms > 0:
-            self._typical.add(passes, timed.effects.found(), parts)
-            self._writer.put(self._typical.graph(on_cpu=self._target.anchor.is_cpu))
+        if parts.step_ms > 0 and typical is self._typical:
+            typical.add(passes, timed.effects.found(), parts)
+            self._writer.put(typical.graph(on_cpu=self._target.anchor.is_cpu))
 
     def _hidden_ms(self, passes: list[TimedPass], waited_ms: float) -> float:
         """An estimate: DDP waits for its last bucket, and sends the rest beside the last pass."""
@@ -122,6 +134,8 @@ class StepTracer:
         earlier = max(0.0, sent / max(1, parallelism.bucket_bytes) - 1)
         return min(1e3 * sum(passes[-1].seconds), earlier * waited_ms)
 
-    def _give_up(self, reason: str) -> None:
+    def give_up(self, reason: str) -> None:
         self.possible = False
-        self._writer.note(f"There are no layer timings, kernels or branches: {reason}.")
+        self._writer.note(
+            f"There are no layer timings, kernels or branches{self._since}: {reason}."
+        )

@@ -41,6 +41,16 @@ def test_a_module_that_is_compiled_in_place_shows_it():
     assert modules.is_compiled(module)
 
 
+@uses("_torchdynamo_orig_callable", "_torchdynamo_disable")
+def test_a_module_whose_forward_is_compiled_shows_it():
+    module = nn.Sequential(nn.Identity())
+    forward = module.forward
+    module.forward = torch.compiler.disable(forward)
+    assert not modules.is_compiled(module)
+    module.forward = torch.compile(forward, backend="eager")
+    assert modules.is_compiled(module)
+
+
 @uses("_modules")
 def test_is_initialized():
     assert modules.is_initialized(nn.Identity())
