@@ -67,12 +67,14 @@ def is_custom_function(node: Any) -> bool:
 
 def yields_scalar(node: Any) -> bool:
     """Whether the forward operation behind a node gave a single number."""
-    return all(size == 1 for size in node._input_metadata[0].shape)
+    first = node._input_metadata[0]
+    return not first.is_nested_tensor and all(size == 1 for size in first.shape)
 
 
 def output_bytes(node: Any) -> int:
-    """The size of what the forward operation behind a node gave."""
-    return sum(math.prod(one.shape) * one.dtype.itemsize for one in node._input_metadata)
+    """The size of what the forward operation behind a node gave. A nested tensor has none."""
+    dense = (one for one in node._input_metadata if not one.is_nested_tensor)
+    return sum(math.prod(one.shape) * one.dtype.itemsize for one in dense)
 
 
 @functools.cache

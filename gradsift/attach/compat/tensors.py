@@ -30,6 +30,13 @@ def has_no_data(tensor: Tensor) -> bool:
     return tensor.is_meta or type(tensor) is FakeTensor
 
 
+def unnested(tensor: Tensor) -> Tensor:
+    """A nested tensor's elements as an ordinary tensor. Any other is returned as it is."""
+    if not tensor.is_nested:
+        return tensor
+    return tensor.detach().contiguous().values()
+
+
 def detached(value: Any) -> Any:
     return _pytree.tree_map_only(Tensor, Tensor.detach, value)
 

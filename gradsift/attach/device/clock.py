@@ -89,6 +89,14 @@ class Timeline:
         self._clock = clock
         self._marks: list[tuple[Stamp, Hashable]] = []
 
+    @property
+    def length(self) -> int:
+        return len(self._marks)
+
+    def rewind(self, length: int) -> None:
+        """Take back the switches since it had this length."""
+        del self._marks[length:]
+
     def switch(self, account: Hashable) -> Hashable:
         """Returns the account that was running."""
         before, self.account = self.account, account

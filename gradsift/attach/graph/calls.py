@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from gradsift.attach.compat import autograd
-from gradsift.attach.compat.tensors import tensors_in, view_base
+from gradsift.attach.compat.tensors import has_no_data, tensors_in, view_base
 from gradsift.attach.device.clock import Timeline
 from gradsift.attach.hooks.modules import ModuleListener
 from gradsift.attach.model.target import Target
@@ -44,6 +44,8 @@ class ModuleCalls:
         self._timeline = timeline
         self._thread: int | None = None
         self._stack: list[Call] = []
+        # How long the calls, the owners and the timeline were before the outermost call.
+        self._outermost = 0, 0, 0
         self._boundaries: list[int] = []
         self._owners: list[int | None] = []
         self._listener = ModuleListener(
@@ -75,6 +77,9 @@ class ModuleCalls:
     def _enter(self, module: int, _: None) -> None:
         if not self._stack and not autograd.in_training_pass():
             return
+        if not self._stack:
+            marks = 0 if self._timeline is None else self._timeline.length
+            self._outermost = len(self.calls), len(self._owners), marks
         self._thread = threading.get_ident()
         call = Call(module, autograd.next_sequence_number(), self._switch(Timeline.OWN))
         self._stack.append(call)
@@ -86,16 +91,27 @@ class ModuleCalls:
             return
         self._switch(Timeline.OWN)
         call = self._stack.pop()
+        tensors = list(tensors_in(output))
+        if not self._stack and tensors and all(map(has_no_data, tensors)):
+            self._forget_outermost()  # It was a dry run for the shapes.
+            self._hand_over(call.interrupted)
+            return
         call.outputs = tuple(
             tuple(
                 autograd.sequence_number(part.grad_fn)
                 for part in (tensor, view_base(tensor))
                 if part is not None and part.grad_fn is not None
             )
-            for tensor in tensors_in(output)
+            for tensor in tensors
             if tensor.requires_grad
         )
         self._hand_over(call.interrupted)
+
+    def _forget_outermost(self) -> None:
+        calls, owners, marks = self._outermost
+        del self.calls[calls:], self._boundaries[owners:], self._owners[owners:]
+        if self._timeline is not None:
+            self._timeline.rewind(marks)
 
     def _hand_over(self, account: Hashable) -> None:
         self._boundaries.append(autograd.next_sequence_number())

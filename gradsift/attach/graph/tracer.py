@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from gradsift.attach.compat import autograd, node_names
+from gradsift.attach.compat.tensors import unnested
 from gradsift.attach.device.clock import Timeline
 from gradsift.attach.graph.calls import ModuleCalls
 from gradsift.attach.graph.ops import Op, walk
@@ -159,7 +160,9 @@ def _confirmer(seen: Pass, op: int) -> Callable[[Any, Any], None]:
     def confirm(sent: Any, received: Any) -> None:
         # An add hands the gradient on unchanged.
         here, there = sent[0], received[0]
-        if here is None or there is None or torch.allclose(here, there, 0, 0, equal_nan=True):
+        if here is None or there is None:
+            return
+        if torch.allclose(unnested(here), unnested(there), 0, 0, equal_nan=True):
             return
         seen.joins = [join for join in seen.joins if join.op != op]
         seen.residuals = [residual for residual in seen.residuals if residual.join != op]

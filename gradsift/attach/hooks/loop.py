@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from gradsift.attach.compat import autograd, patches
 from gradsift.attach.compat.optimizers import mark_scaled
 from gradsift.attach.compat.patches import BACKWARD
+from gradsift.attach.compat.tensors import has_no_data
 from gradsift.attach.device.clock import Clock, Stamp
 from gradsift.attach.distributed.comm_timer import CommTimer
 from gradsift.attach.distributed.join import RankJoin
@@ -184,7 +185,7 @@ class LoopHooks:
         self._ranks.join()
         if not self._looked and not self._in_pass and self._target.has_changed():
             self._refresh()  # The gradients came from `autograd.grad`.
-        if self._closer.ended or steps.overflowed(optimizer):
+        if self._closer.ended or steps.overflowed(optimizer) or has_no_data(self._target.anchor):
             return False
         if optimizer == 0 and not steps.ended_by_backward:
             if not steps.in_backward and steps.previous is not None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsift.attach.compat.recurrent import Recurrence, RecurrenceMode, is_packed
-from gradsift.attach.compat.tensors import is_plain, tensors_in
+from gradsift.attach.compat.tensors import has_no_data, is_plain, tensors_in
 from gradsift.attach.hooks.modules import ModuleListener
 from gradsift.attach.model.target import Target
 
@@ -78,6 +78,8 @@ class RecurrenceWatch:
     ) -> Recurrence | None:
         tensors = list(tensors_in(args))
         if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
+            return None
+        if any(map(has_no_data, tensors)):
             return None
         if is_packed(args):
             why = "its input is a packed sequence"

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from gradsift.attach.compat.tensors import unnested
 from gradsift.attach.device.clock import Timeline
 from gradsift.attach.device.tensors import Sampler, Values
 from gradsift.attach.graph.residuals import Residual
@@ -72,6 +73,7 @@ class BranchEffects:
     def _arrive(self, fork: _Fork, side: list[Values], slot: int, sent: Any, received: Any) -> None:
         if sent[slot] is not None:
             running = self._timeline.switch(Timeline.OWN)
-            fork.shapes.add(tuple(sent[slot].shape))
-            side.append(self._sampler.take(sent[slot]))
+            gradient = unnested(sent[slot])
+            fork.shapes.add(tuple(gradient.shape))
+            side.append(self._sampler.take(gradient))
             self._timeline.switch(running)

@@ -39,7 +39,7 @@ class StepTracer:
         self.possible = True
         if lacking := autograd.missing():
             self.give_up(f"this version of torch lacks {', '.join(lacking)}")
-        if target.anchor.device.type not in ("cpu", "cuda"):
+        if target.anchor.device.type not in ("cpu", "cuda", "meta"):
             writer.note("On this device, times are those of launching the work, not of doing it.")
 
     @property
