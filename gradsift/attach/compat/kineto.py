@@ -7,6 +7,7 @@ import ctypes
 import functools
 import gc
 import os
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,9 @@ NODE_PREFIX = "autograd::engine::evaluate_function: "
 OPTIMIZER_PREFIX = "Optimizer."
 #: The private operators whose work is counted, without `aten::`.
 SOFTMAX_BACKWARD, LOG_SOFTMAX_BACKWARD = "_softmax_backward_data", "_log_softmax_backward_data"
+
+#: Held while a run has the profiler on. There is one for the process, and a second start crashes.
+IN_USE = threading.Lock()
 
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
 _DTYPES = {

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from gradsift.attach.compat import engines
+from gradsift.attach.compat import engines, locks
 from gradsift.records import Engine
 
 #: Gets a call's arguments before it starts. What it returns is called when the call ends.
@@ -60,18 +60,26 @@ class FunctionPatch:
         return isinstance(current, FunctionType) and current in self._wrappers
 
     def listen(self, listener: Listener) -> None:
-        self._listeners.append(listener)
-        self._install()
+        with locks.PATCHING:
+            self._listeners.append(listener)
+            self._install()
 
     def listen_to_results(self, listener: ResultListener) -> None:
-        self._result_listeners.append(listener)
-        self._install()
+        with locks.PATCHING:
+            self._result_listeners.append(listener)
+            self._install()
 
     def stop(self, listener: Listener | ResultListener) -> None:
-        self._listeners = [one for one in self._listeners if one != listener]
-        self._result_listeners = [one for one in self._result_listeners if one != listener]
-        if not self._listeners and not self._result_listeners:
-            self._uninstall()
+        with locks.PATCHING:
+            self._listeners = [one for one in self._listeners if one != listener]
+            self._result_listeners = [one for one in self._result_listeners if one != listener]
+            if not self._listeners and not self._result_listeners:
+                self._uninstall()
+
+    def _uninstall_if_unused(self) -> None:
+        with locks.PATCHING:
+            if self not in _in_use:
+                self._uninstall()
 
     def _install(self) -> None:
         _in_use[self] = None
@@ -96,7 +104,7 @@ class FunctionPatch:
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def tell(*args: Any, **kwargs: Any) -> Any:
             if self not in _in_use:  # Another library has put this wrapper back, or kept it.
-                self._uninstall()
+                self._uninstall_if_unused()
             # A newer wrapper has told of this call. A nested call starts at the newest again.
             outer, running.number = running.number, number
             silent = outer > number
@@ -121,8 +129,9 @@ class FunctionPatch:
 
 def reinstall() -> None:
     """Put back each patch that is listened to, if another library has replaced it."""
-    for patch in tuple(_in_use):
-        patch._install()
+    with locks.PATCHING:
+        for patch in tuple(_in_use):
+            patch._install()
 
 
 # Module backward hooks would change gradients' bits and fail on in-place operations, and by the

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from gradsift.attach.hooks.errors import HookErrorHandler
 
 
 class ActivationWatch:
-    """Watches from now until `remove`."""
+    """Watches from now until `remove`, on this thread: each has its own sequence numbers."""
 
     def __init__(self, error_handler: HookErrorHandler) -> None:
         #: The sequence number of the first autograd node that it can vouch for.
@@ -23,6 +24,7 @@ class ActivationWatch:
         #: Those of the nodes whose output has a hook.
         self.hooked: set[int] = set()
         self._retained: list[weakref.ref[Tensor]] = []
+        self._thread = threading.get_ident()
         self._patches = {
             REGISTER_HOOK: error_handler.wrap(self._on_hook),
             RETAIN_GRAD: error_handler.wrap(self._on_retain),
@@ -49,9 +51,9 @@ class ActivationWatch:
                 tensor.grad = gradient
 
     def _on_hook(self, tensor: Tensor, *_: Any, **__: Any) -> None:
-        if tensor.grad_fn is not None:
+        if tensor.grad_fn is not None and threading.get_ident() == self._thread:
             self.hooked.add(autograd.sequence_number(tensor.grad_fn))
 
     def _on_retain(self, tensor: Tensor, *_: Any, **__: Any) -> None:
-        if tensor.grad_fn is not None:
+        if tensor.grad_fn is not None and threading.get_ident() == self._thread:
             self._retained.append(weakref.ref(tensor))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradsift.attach.compat import shards
+from gradsift.attach.compat import autograd, shards
 from gradsift.attach.compat.patches import CLIP_BY_NORM, CLIP_BY_VALUE
 from gradsift.attach.model.target import Target
 
@@ -43,10 +44,17 @@ class ClipWatch:
             patch.stop(listener)
 
     def _on_norm(self, *args: Any, **kwargs: Any) -> None:
-        self._guarded(self._by_norm, _named(("parameters", "max_norm", "total_norm"), args, kwargs))
+        self._on_call(self._by_norm, _named(("parameters", "max_norm", "total_norm"), args, kwargs))
 
     def _on_value(self, *args: Any, **kwargs: Any) -> None:
-        self._guarded(self._by_value, _named(("parameters", "clip_value"), args, kwargs))
+        self._on_call(self._by_value, _named(("parameters", "clip_value"), args, kwargs))
+
+    def _on_call(self, action: Callable[[dict[str, Any]], None], given: dict[str, Any]) -> None:
+        """Another thread clips its own model, unless it is one of a device's backward pass."""
+        target = self._target
+        on_device = autograd.in_backward() and not target.anchor.is_cpu
+        if on_device or threading.get_ident() == target.thread:
+            self._guarded(action, given)
 
     def _by_norm(self, given: dict[str, Any]) -> None:
         if "total_norm" in given and self._clipped(given["parameters"]):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradsift.attach.compat.locks import PATCHING
 from gradsift.attach.compat.modules import GlobalHooks
 
 
@@ -30,18 +31,23 @@ class ModuleListener:
     pid: int = field(default_factory=os.getpid)
 
     def start(self) -> None:
-        if self not in _listeners:
-            _listeners.append(self)
-            _global_hooks.install()
+        global _listeners
+        with PATCHING:
+            if self not in _listeners:
+                _listeners = (*_listeners, self)
+                _global_hooks.install()
 
     def stop(self) -> None:
+        global _listeners
         if self in _listeners:
-            _listeners.remove(self)
-        if not _listeners:
-            _global_hooks.remove()
+            with PATCHING:
+                _listeners = tuple(one for one in _listeners if one is not self)
+                if not _listeners:
+                    _global_hooks.remove()
 
 
-_listeners: list[ModuleListener] = []
+# A tuple, as one thread may be going through it while another starts or stops a listener.
+_listeners: tuple[ModuleListener, ...] = ()
 
 
 def compilations() -> int:
@@ -79,7 +85,7 @@ def _tell_enter(module: nn.Module) -> None:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _tell_leave(module: nn.Module, output: Any) -> Any:
-    for listener in tuple(_listeners):
+    for listener in _listeners:
         if listener.leave is not None and listener.pid == os.getpid():
             replaced = listener.leave(module, output)
             output = output if replaced is None else replaced

@@ -97,6 +97,9 @@ class KernelStep:
         self.calls = ModuleCalls(target)
         #: The user's own profiler was in use, so ours did not start.
         self.stood_aside = False
+        #: A run in another thread had the profiler, so this step has no kernels.
+        self.postponed = False
+        self._holds_lock = False
         self._target = target
         self._clock = clock
         self._on_cuda = target.anchor.is_cuda
@@ -104,14 +107,22 @@ class KernelStep:
         self._operators: list[_Operator] = []
 
     def remove(self) -> None:
-        self.calls.remove()
-        self._stop()
+        try:
+            self.calls.remove()
+            self._stop()
+        finally:
+            if self._holds_lock:
+                self._holds_lock = False
+                kineto.IN_USE.release()
 
     def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
-        if autograd.in_backward():
+        if autograd.in_backward() or self.stood_aside or self.postponed:
             return None
-        if self.stood_aside or kineto.other_profiler_in_use():
-            self.stood_aside = True
+        # The lock is kept to the step's end, so that two runs cannot spoil each other's steps.
+        self._holds_lock = self._holds_lock or kineto.IN_USE.acquire(blocking=False)
+        self.postponed = not self._holds_lock
+        self.stood_aside = self._holds_lock and kineto.other_profiler_in_use()
+        if self.postponed or self.stood_aside:
             return None
         self._running = kineto.start_profiler(self._on_cuda)
         return self._collect

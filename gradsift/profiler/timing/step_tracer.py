@@ -33,6 +33,7 @@ class StepTracer:
         self._typical = TypicalStep(list(target.module_names))
         self._splits = ProductTimes()
         self._current: GraphTracer | TimedStep | KernelStep | None = None
+        self._kernels_due = False
         # For a note: since when there are no traces, if there have been some.
         self._since = ""
         #: Whether the model's calls and its graph can be seen.
@@ -50,6 +51,8 @@ class StepTracer:
     def begin(self, tracing: Tracing | None) -> None:
         if self._target.compiled and self.possible:
             self.give_up("the model is compiled or scripted, and hooks would split its graph")
+        if tracing is None and self._kernels_due:
+            tracing, self._kernels_due = Tracing.KERNELS, False
         if tracing is None or not self.possible:
             return
         if tracing is Tracing.STRUCTURE:
@@ -95,6 +98,8 @@ class StepTracer:
                     "the first step showed no module call followed by backward(), "
                     "as happens under torch.compile or with torch.autograd.grad"
                 )
+        elif isinstance(current, KernelStep) and current.postponed:
+            self._kernels_due = True
         elif isinstance(current, KernelStep):
             if current.stood_aside:
                 self._writer.note("Kernel timings are missing: another torch.profiler was in use.")
