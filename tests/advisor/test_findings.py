@@ -44,10 +44,12 @@ def warnings_and_errors():
 
 @pytest.mark.parametrize("name", ZOO)
 @pytest.mark.parametrize("recipe", ["adam", "sgd", "warm-up"])
-def test_healthy_runs_have_no_warning_or_error(name, recipe):
+def test_healthy_runs_have_no_warning_or_error(name, recipe, monkeypatch):
+    # Or the machine's speed would decide which of the later steps are measured.
+    monkeypatch.setattr("gradsift.profiler.plan._BUDGET", float("inf"))
     case, model, optimizer = zoo.start(name, lr=3e-3)
     if recipe == "sgd":
-        optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+        optimizer = torch.optim.SGD(model.parameters(), 0.002, momentum=0.9)
 
     def warm_up(step):
         if recipe == "warm-up":

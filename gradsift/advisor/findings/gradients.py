@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gradsift.advisor.analysis.layers import representative_steps
 from gradsift.advisor.findings.check import Observation, check
 from gradsift.advisor.findings.run_statistics import FlaggedLayers, RunStatistics
 from gradsift.records import Flags, Floats, Series, some_of
@@ -14,7 +15,7 @@ _EXPLODING_GROWTH = 100
 _EXPLODING_NORM = 1e6
 _VANISHING_SHARE = 1e-6
 _SIMILAR_COSINE = 0.9
-_OPPOSITE_COSINE = -0.8
+_OPPOSITE_COSINE, _OPPOSITE_READINGS = -0.8, 5
 _SPARSE_DENSITY = 0.05
 
 
@@ -122,7 +123,11 @@ def redundant(run: RunStatistics) -> Iterator[Observation]:
 
 @check("Oscillating gradients", statistic="cosine")
 def oscillating(run: RunStatistics) -> Iterator[Observation]:
-    if found := run.flagged_by_median(run.series("cosine"), lambda c: c < _OPPOSITE_COSINE):
+    cosines = run.series("cosine")
+    # A small layer's cosine is often near 1 or -1 by chance, and a short run's median is of few.
+    last = cosines.steps[representative_steps(run.data, cosines)].max(initial=-1)
+    steady = ~(cosines.values[cosines.steps <= last][-_OPPOSITE_READINGS:] > 0).any(axis=0)
+    if found := run.flagged_by_median(cosines, lambda c: (c < _OPPOSITE_COSINE) & steady):
         yield Observation(
             "warning",
             "Each step's gradient points almost the opposite way to the previous one. Their "
