@@ -23,6 +23,8 @@ torch.set_num_threads(1)
 # Child processes too: threads that wait for a core that another test holds are many times slower.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("GRADSIFT_DB", None)
+# A shell starts a background job with Ctrl-C ignored, which child processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _patchable():

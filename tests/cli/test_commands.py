@@ -126,7 +126,7 @@ def test_a_missing_or_foreign_database(command, tmp_path):
         ("compare 2 3 --metric accuracy", "They share loss"),
         ("recommend --goal quick", "careful"),
         ("delete 9", "no run '9'"),
-        ("recommend --run faster", "Only a profile"),
+        ("recommend --run faster", "needs a profile"),
         ("recommend -o mine.yaml", "--force"),
         ("recommend -o gradsift.db --force", "ends in .yaml"),
         ("recommend --total-steps 0", "--total-steps"),

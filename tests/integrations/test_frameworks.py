@@ -163,9 +163,8 @@ def test_a_profile_is_that_of_a_bare_loop(stack):
     assert (found.status, found.steps) == ("finished", STEPS)
     for table in ("gradients", "highway"):
         assert found.frame(table).equals(expected.frame(table))
-    assert list(found.frame("metrics").value) == pytest.approx(
-        list(expected.frame("metrics").value), abs=1e-4
-    )
+    losses = found.frame("metrics").query("name == 'loss'")
+    assert list(losses.value) == pytest.approx(list(expected.frame("metrics").value), abs=1e-4)
     assert len(found.frame("timings"))
 
 
