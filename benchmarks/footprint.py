@@ -1,19 +1,25 @@
 """A standard profile's memory, disk and accuracy, and how much backward time it places. Linux only.
 
 Memory is the extra that malloc has handed out, over the same run unwatched.
+
+With --worst-steps, it shows the time and the extra resident memory of each kind of instrumented
+step instead, on loops that make those steps costly. That mode downloads distilgpt2.
 """
 
 import argparse
 import ctypes
 import gc
 import multiprocessing
+import statistics
 import tempfile
+import time
 from pathlib import Path
 
 import torch
 from workloads import WORKLOADS
 
 import gradsift
+from gradsift.demo.gpt import GPT
 
 
 class Mallinfo(ctypes.Structure):
@@ -33,16 +39,20 @@ def resident_peak(reset=False):
     return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
-def memory(workload, steps, db):
-    """Bytes held between steps, and the highest peak of a step, which is a probed one."""
-    torch.manual_seed(0)
-    # Libraries load once in a process, whatever the model, so a throwaway profile comes first.
+def load_libraries(db):
+    """They load once in a process, whatever the model, so a throwaway profile comes first."""
     with gradsift.profile(
         small := torch.nn.Linear(1, 1), sgd := torch.optim.SGD(small.parameters()), db=f"{db}.first"
     ):
         for _ in range(3):
             small(torch.ones(1)).sum().backward()
             sgd.step()
+
+
+def memory(workload, steps, db):
+    """Bytes held between steps, and the highest peak of a step, which is a probed one."""
+    torch.manual_seed(0)
+    load_libraries(db)
     training = WORKLOADS[workload]()
     for _ in range(3):
         training.step()
@@ -77,13 +87,84 @@ def cosine_error(workload, steps, db):
     return (ours["cosine"] - truth["cosine"])[ours["parameter"].isin(large)].abs().quantile(0.95)
 
 
+def accumulating(micro_batches=64):
+    model = GPT(256, 32, 64, 6)
+    ids = torch.randint(256, (2, 33))
+    return model, micro_batches, lambda: next_token_loss(model(ids[:, :-1]), ids)
+
+
+def long_gru(length=1000):
+    model = torch.nn.GRU(32, 32)
+    inputs = torch.randn(length, 8, 32)
+    return model, 1, lambda: model(inputs)[0].square().mean()
+
+
+def distilgpt2():
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    ids = torch.randint(model.config.vocab_size, (2, 65))
+    return model, 1, lambda: next_token_loss(model(ids[:, :-1], use_cache=False).logits, ids)
+
+
+def next_token_loss(logits, ids):
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+
+
+HARD_LOOPS = {"accumulating": accumulating, "long_gru": long_gru, "distilgpt2": distilgpt2}
+#: What a standard profile does in its first steps.
+FIRST_STEPS = ("structure", "kernels", "timings", "probe")
+
+
+def worst_steps(loop, db):
+    """The seconds of a plain step, then each instrumented step's seconds and extra peak bytes."""
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    load_libraries(db)
+    model, micro_batches, loss = HARD_LOOPS[loop]()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+
+    def step():
+        ctypes.CDLL(None).malloc_trim(0)  # So that no step hides in what an earlier one freed.
+        resident_peak(reset=True)
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        for _ in range(micro_batches):
+            loss().backward()
+        optimizer.step()
+        return time.perf_counter() - start, resident_peak()
+
+    seconds, peaks = zip(*[step() for _ in range(4)][1:], strict=True)
+    with gradsift.profile(model, optimizer, db=db):
+        watched = [step() for _ in FIRST_STEPS]
+    return statistics.median(seconds), [(took, peak - max(peaks)) for took, peak in watched]
+
+
+def show_worst_steps(loops):
+    for loop in loops:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            multiprocessing.get_context("spawn").Pool(1) as fresh,
+        ):
+            plain, watched = fresh.apply(worst_steps, (loop, Path(folder) / "runs.db"))
+        parts = (
+            f"{kind} {took:.2f} s {peak / 1e6:+.0f} MB"
+            for kind, (took, peak) in zip(FIRST_STEPS, watched, strict=True)
+        )
+        print(f"{loop}: plain {plain:.2f} s, {', '.join(parts)}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("workloads", nargs="*")
+    parser.add_argument("--worst-steps", action="store_true")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--exact-steps", type=int, default=101)
     options = parser.parse_args()
-    for workload in options.workloads:
+    if options.worst_steps:
+        show_worst_steps(options.workloads or HARD_LOOPS)
+        return
+    for workload in options.workloads or WORKLOADS:
         with tempfile.TemporaryDirectory() as folder:
             db = Path(folder) / "runs.db"
             with multiprocessing.get_context("spawn").Pool(1) as fresh:

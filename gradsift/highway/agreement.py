@@ -18,12 +18,22 @@ from gradsift.records import Floats
 COMPARED = 1 << 23
 
 
-class Agreement:
-    """Sums have a row for each parameter: truncated · true, |truncated|² and |error|²."""
+def sample_size(tensors: int) -> int:
+    """The most elements of each of so many tensors that are compared."""
+    return max(SAMPLE, COMPARED // max(tensors, 1))
 
-    def __init__(self, true: Gradients, clock: Clock, *, exact: bool) -> None:
+
+class Agreement:
+    """Sums have a row for each parameter: truncated · true, |truncated|² and |error|².
+
+    If the gradients are samples already, `whole` has the tensors that they are of.
+    """
+
+    def __init__(
+        self, true: Gradients, clock: Clock, *, exact: bool, whole: Gradients | None = None
+    ) -> None:
         self.numbers = list(true)
-        self._sampler = Sampler(clock, exact=exact, size=max(SAMPLE, COMPARED // max(len(true), 1)))
+        self._sampler = Sampler(clock, exact=exact, size=sample_size(len(true)))
         samples = [self._flat(gradient) for gradient in true.values()]
         # Each tensor is scaled to about 1, so that no square leaves float32's range.
         largest = _on_host([sample.abs().amax() for sample in samples])
@@ -33,7 +43,8 @@ class Agreement:
         self._nonzero = {n for n, flag in zip(true, nonzero, strict=True) if flag}
         self._scales = 2.0 ** np.log2(np.where(nonzero, largest, 1.0)).round().clip(-120, 120)
         self.true = [sample / scale for sample, scale in zip(samples, self._scales, strict=True)]
-        sizes = [gradient.numel() * (1 + gradient.is_complex()) for gradient in true.values()]
+        tensors = [(whole or true)[number] for number in true]
+        sizes = [tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors]
         self._weights = self._scales**2 * sizes / [len(sample) for sample in samples]
         self._squares = _on_host([sample.dot(sample) for sample in self.true])
 

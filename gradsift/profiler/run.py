@@ -20,6 +20,7 @@ from gradsift.errors import GradsiftError, say, warn, whole_number
 from gradsift.profiler.machine import PageFaultCounter, unfused
 from gradsift.profiler.plan import Detail, Plan
 from gradsift.profiler.probes.probed_step import ProbedStep
+from gradsift.profiler.probes.sweeps import SweepLimit
 from gradsift.profiler.statistics.clipping import ClipRecorder
 from gradsift.profiler.statistics.collector import StatisticsCollector
 from gradsift.profiler.statistics.pretrained import with_trained_flags
@@ -102,6 +103,7 @@ class ProfileRun(Run):
         self._probes = probes
         self._full = detail == "full"
         self._probed: ProbedStep | None = None
+        self._sweep_limit = SweepLimit()
         self._broke = False
         self._described = False
         self._changes = 0
@@ -129,7 +131,9 @@ class ProfileRun(Run):
         if self._probes and self._plan.probes(step) and self._tracer.possible:
             model = self._tracer.model or self._target.describe()
             if model.recurrent or model.joins != ():
-                self._probed = ProbedStep(self._target, self._clock, model, full=self._full)
+                self._probed = ProbedStep(
+                    self._target, self._clock, model, self._sweep_limit, full=self._full
+                )
 
     def _trace_from_second_step(self) -> None:
         """For a profile that has just started, after its first step's forward pass."""

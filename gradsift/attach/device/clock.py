@@ -6,6 +6,7 @@ read once a stamp that was taken after it has been reached.
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import time
 from collections import defaultdict
@@ -88,6 +89,7 @@ class Timeline:
         self.account: Hashable = None
         self._clock = clock
         self._marks: list[tuple[Stamp, Hashable]] = []
+        self._settled: dict[Hashable, float] = {}
 
     @property
     def length(self) -> int:
@@ -103,8 +105,17 @@ class Timeline:
         self._marks.append((self._clock.stamp(), account))
         return before
 
+    def settle(self) -> None:
+        """Keep only the totals of the switches that the device has passed, to save memory."""
+        reached = bisect.bisect(self._marks, False, key=lambda mark: not mark[0].reached())
+        self._settled = self._totals(self._marks[:reached])
+        del self._marks[: max(0, reached - 1)]
+
     def totals(self) -> dict[Hashable, float]:
-        seconds: dict[Hashable, float] = defaultdict(float)
-        for (start, account), (end, _) in itertools.pairwise(self._marks):
+        return self._totals(self._marks)
+
+    def _totals(self, marks: list[tuple[Stamp, Hashable]]) -> dict[Hashable, float]:
+        seconds = defaultdict(float, self._settled)
+        for (start, account), (end, _) in itertools.pairwise(marks):
             seconds[account] += end.since(start)
         return dict(seconds)

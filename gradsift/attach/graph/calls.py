@@ -19,6 +19,7 @@ from gradsift.attach.model.target import Target
 
 #: Timeline accounts are one of these and a module. A checkpoint recomputes during backward.
 FORWARD, RECOMPUTE = "forward", "recompute"
+MOST_CALLS = 100_000
 
 
 @dataclass
@@ -40,12 +41,18 @@ class ModuleCalls:
 
     def __init__(self, target: Target, timeline: Timeline | None = None) -> None:
         self.calls: list[Call] = []
+        #: There were too many calls to keep, so it has stopped and forgotten them.
+        self.overflowed = False
         self._target = target
         self._timeline = timeline
         self._thread: int | None = None
         self._stack: list[Call] = []
         # How long the calls, the owners and the timeline were before the outermost call.
         self._outermost = 0, 0, 0
+        # The same for calls and owners: at the latest backward pass, and, if that one was not
+        # traced, at the pass before it.
+        self._at_pass = 0, 0
+        self._unneeded_from: tuple[int, int] | None = None
         self._boundaries: list[int] = []
         self._owners: list[int | None] = []
         self._listener = ModuleListener(
@@ -58,6 +65,22 @@ class ModuleCalls:
     def remove(self) -> None:
         self._listener.stop()
         self._target.error_handler.removers.discard(self.remove)
+
+    def on_backward(self, *, traced: bool) -> None:
+        """For an owner who traces only some passes: drop the calls that led up to the others.
+
+        They go one pass late, as the next pass may go through them too, like a GAN's generator's.
+        """
+        if self._stack or autograd.in_backward():
+            return
+        if self._unneeded_from is not None and not traced:
+            (first, start), (last, stop) = self._unneeded_from, self._at_pass
+            del self.calls[first:last], self._boundaries[start:stop], self._owners[start:stop]
+        else:
+            self._unneeded_from = None if traced else self._at_pass
+        self._at_pass = len(self.calls), len(self._owners)
+        if self._timeline is not None:
+            self._timeline.settle()
 
     def owner(self, sequence: int) -> int | None:
         """The innermost module that was running when an autograd node was made."""
@@ -76,6 +99,10 @@ class ModuleCalls:
 
     def _enter(self, module: int, _: None) -> None:
         if not self._stack and not autograd.in_training_pass():
+            return
+        if len(self.calls) >= MOST_CALLS:
+            self.remove()
+            self.overflowed, self.calls = True, []
             return
         if not self._stack:
             marks = 0 if self._timeline is None else self._timeline.length

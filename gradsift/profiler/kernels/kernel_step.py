@@ -19,7 +19,11 @@ from gradsift.attach.graph.calls import ModuleCalls
 from gradsift.attach.model.target import Target
 from gradsift.profiler.kernels.flops import work
 from gradsift.profiler.timing import products
+from gradsift.profiler.timing.pass_selector import PassSelector
 from gradsift.records import Kernel
+
+# Torch's profiler records about ten events for each node, with their shapes.
+MOST_NODES = 10_000
 
 
 @dataclass
@@ -33,6 +37,8 @@ class _Operator:
     work: tuple[float, float] | None
     #: Nanoseconds by kernel. On the CPU the operator is its own kernel.
     kernels: list[tuple[str, int]] = field(default_factory=list)
+    #: Which of the step's traced passes it was in.
+    traced_pass: int = 0
 
 
 def operators(events: Sequence[Event], on_cuda: bool) -> list[_Operator]:
@@ -95,6 +101,7 @@ class KernelStep:
 
     def __init__(self, target: Target, clock: Clock) -> None:
         self.calls = ModuleCalls(target)
+        self.selector = PassSelector(target, MOST_NODES)
         #: The user's own profiler was in use, so ours did not start.
         self.stood_aside = False
         #: A run in another thread had the profiler, so this step has no kernels.
@@ -118,6 +125,10 @@ class KernelStep:
     def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
         if autograd.in_backward() or self.stood_aside or self.postponed:
             return None
+        traced = self.selector.choose(roots).traced
+        self.calls.on_backward(traced=traced)
+        if not traced:
+            return None
         # The lock is kept to the step's end, so that two runs cannot spoil each other's steps.
         self._holds_lock = self._holds_lock or kineto.IN_USE.acquire(blocking=False)
         self.postponed = not self._holds_lock
@@ -130,20 +141,21 @@ class KernelStep:
     def kernels(self, step: int) -> list[Kernel]:
         grouped = defaultdict(list)
         for operator in self._operators:
+            weight = self.selector.weights[operator.traced_pass]
             for name, ns, counted in _rows(operator):
-                grouped[self._owner(operator), name].append((ns, counted))
+                grouped[self._owner(operator), name].append((weight, ns, counted))
         kernels = []
         for (module, name), calls in grouped.items():
-            known = [counted for _, counted in calls if counted is not None]
+            known = [(weight, *counted) for weight, _, counted in calls if counted is not None]
             kernels.append(
                 Kernel(
                     step=step,
                     layer=None if module is None else self._target.module_names[module],
                     kernel=name,
-                    calls=len(calls),
-                    total_ms=sum(ns for ns, _ in calls) / 1e6,
-                    flops=float(sum(flops for flops, _ in known)) if known else None,
-                    bytes=float(sum(moved for _, moved in known)) if known else None,
+                    calls=sum(weight for weight, _, _ in calls),
+                    total_ms=sum(weight * ns for weight, ns, _ in calls) / 1e6,
+                    flops=float(sum(n * flops for n, flops, _ in known)) if known else None,
+                    bytes=float(sum(n * moved for n, _, moved in known)) if known else None,
                 )
             )
         return kernels
@@ -183,4 +195,6 @@ class KernelStep:
         return profiler
 
     def _collect(self) -> None:
-        self._operators += operators(kineto.profiler_events(self._stop()), self._on_cuda)
+        for operator in operators(kineto.profiler_events(self._stop()), self._on_cuda):
+            operator.traced_pass = len(self.selector.weights) - 1
+            self._operators.append(operator)

@@ -25,7 +25,8 @@ from gradsift.highway.passes import Passes
 from gradsift.highway.replay import RecordedCall, observe
 from gradsift.profiler.probes import safety
 from gradsift.profiler.probes.recurrent_timing import time_recurrent_calls
-from gradsift.profiler.probes.sweeps import Sweeps
+from gradsift.profiler.probes.sweeps import SweepLimit, Sweeps
+from gradsift.profiler.timing.pass_selector import MOST_NODES, PassSelector
 from gradsift.records import Model, Probe, label
 
 # A decoder that is called once for each token has nothing to run in parallel.
@@ -38,7 +39,11 @@ _LEVELS_KEPT = 16
 class ProbedStep:
     """Watches one step's forward passes, and probes the first backward pass that allows it."""
 
-    def __init__(self, target: Target, clock: Clock, model: Model, *, full: bool) -> None:
+    def __init__(
+        self, target: Target, clock: Clock, model: Model, limit: SweepLimit, *, full: bool
+    ) -> None:
+        self._limit = limit
+        self._selector = PassSelector(target, MOST_NODES)
         self._target = target
         self._clock = clock
         self._model = model
@@ -61,7 +66,9 @@ class ProbedStep:
         if self._probe is not None or autograd.in_backward():
             return
         calls, self._calls = self._calls, []
-        if (seen := self._graph_tracer.add_pass(backward.roots)) is None:
+        traced = self._selector.choose(backward.roots).traced
+        self._graph_tracer.calls.on_backward(traced=traced)
+        if not traced or (seen := self._graph_tracer.add_pass(backward.roots)) is None:
             return
         try:
             self._probe = self._measure(Passes(backward, seen), calls)
@@ -80,7 +87,13 @@ class ProbedStep:
         pending.columns["traced"] = True
         if self._probe is not None:
             pending.probes.append(self._probe)
-        return f"{NOT_PROBED}: {self._why}." if self._probe is None and self._why else None
+            if (k := self._limit.ended_at) is None:
+                return None
+            return (
+                f"The Highway-BP probe stopped at k = {k}, to limit its time and memory. "
+                'With detail="full" it goes on.'
+            )
+        return f"{NOT_PROBED}: {self._why}." if self._why else None
 
     def _on_call(self, layer: str, call: Recurrence) -> tuple[Tensor, ...]:
         random = torch.get_rng_state()
@@ -114,7 +127,7 @@ class ProbedStep:
             return None
 
         recurrent = self._target.parameters_in({one.layer for one in calls})
-        sweeps = Sweeps(self._clock, self._model.columns_by_layer(), full=self._full)
+        sweeps = Sweeps(self._clock, self._model.columns_by_layer(), self._limit, full=self._full)
         with passes.unseen(self._activations):
             if calls and self._size(recurrent) >= self._size(chain.in_branches - recurrent):
                 probe = sweeps.through_time(passes, calls, recurrent)
@@ -135,4 +148,6 @@ class ProbedStep:
         compared = weights if self._full else min(weights, 4 * COMPARED)
         joins = sum(autograd.output_bytes(passes.seen.nodes[join.op]) for join in chain.joins)
         outputs = sum(one.call.length * one.call.first[0].nbytes for one in calls)
+        if not self._full and not calls:  # Each gradient is freed once it has been sampled.
+            weights = max(leaf.numel() * leaf.element_size() for leaf in passes.parameters.values())
         return 2 * weights + _LEVELS_KEPT * compared + 3 * joins + _RECURRENT_COPIES * outputs

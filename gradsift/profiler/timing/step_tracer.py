@@ -8,13 +8,15 @@ from torch import Tensor
 
 from gradsift.attach.compat import autograd
 from gradsift.attach.device.clock import Clock, Timeline
-from gradsift.attach.graph.tracer import GraphTracer
+from gradsift.attach.graph.calls import MOST_CALLS
 from gradsift.attach.lifecycle.opening import AnyWriter
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 from gradsift.profiler.kernels.kernel_step import KernelStep
 from gradsift.profiler.plan import Tracing
+from gradsift.profiler.timing.pass_selector import MOST_PASSES
 from gradsift.profiler.timing.products import ProductTimes
+from gradsift.profiler.timing.structure_step import StructureStep
 from gradsift.profiler.timing.timed_step import TimedPass, TimedStep
 from gradsift.profiler.timing.typical_step import StepTimes, TypicalStep
 from gradsift.records import Model
@@ -32,7 +34,7 @@ class StepTracer:
         self._probes = self._may_probe = probes
         self._typical = TypicalStep(list(target.module_names))
         self._splits = ProductTimes()
-        self._current: GraphTracer | TimedStep | KernelStep | None = None
+        self._current: StructureStep | TimedStep | KernelStep | None = None
         self._kernels_due = False
         # For a note: since when there are no traces, if there have been some.
         self._since = ""
@@ -56,7 +58,7 @@ class StepTracer:
         if tracing is None or not self.possible:
             return
         if tracing is Tracing.STRUCTURE:
-            self._current = GraphTracer(self._target)
+            self._current = StructureStep(self._target)
         else:
             kind = KernelStep if tracing is Tracing.KERNELS else TimedStep
             self._current = kind(self._target, self._clock)
@@ -71,9 +73,6 @@ class StepTracer:
         self._may_probe = self._probes
 
     def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
-        if isinstance(self._current, GraphTracer):
-            seen = self._current.add_pass(roots)
-            return None if seen is None else seen.release
         return None if self._current is None else self._current.on_backward(roots)
 
     def before_update(self, *, in_backward: bool) -> None:
@@ -91,9 +90,15 @@ class StepTracer:
             return
         self.remove()
         pending.columns["traced"] = True
-        if isinstance(current, GraphTracer):
+        if current.calls.overflowed:
+            self.give_up(f"a step has more than {MOST_CALLS:,} module calls")
+            return
+        self._note_left_out(current)
+        if isinstance(current, StructureStep):
             self.model = current.model()
-            if not current.passes and not self._target.compiled:
+            if current.selector.left_out and not current.selector.weights:
+                self.give_up(f"a backward pass has over {current.selector.most_nodes:,} operations")
+            elif not current.graph_tracer.passes and not self._target.compiled:
                 self.give_up(
                     "the first step showed no module call followed by backward(), "
                     "as happens under torch.compile or with torch.autograd.grad"
@@ -114,6 +119,15 @@ class StepTracer:
         if self._current is not None:
             self._current.remove()
         self._current = None
+
+    def _note_left_out(self, current: StructureStep | TimedStep | KernelStep) -> None:
+        if current.selector.left_out and not isinstance(current, StructureStep):
+            what = "Kernel timings" if isinstance(current, KernelStep) else "Layer timings"
+            self._writer.note(
+                f"{what} leave out some or all backward passes of a step. They cover at most "
+                f"{MOST_PASSES} passes with {current.selector.most_nodes:,} operations in all, "
+                "and the repeats of those."
+            )
 
     def _store_timings(self, timed: TimedStep, typical: TypicalStep, pending: PendingStep) -> None:
         passes = timed.store(pending, self._splits)
@@ -137,7 +151,7 @@ class StepTracer:
             return 0.0
         sent = sum(p.nbytes for p in self._target.parameters if p.requires_grad and not p.is_sparse)
         earlier = max(0.0, sent / max(1, parallelism.bucket_bytes) - 1)
-        return min(1e3 * sum(passes[-1].seconds), earlier * waited_ms)
+        return min(1e3 * sum(passes[-1].seconds) / passes[-1].factor, earlier * waited_ms)
 
     def give_up(self, reason: str) -> None:
         self.possible = False

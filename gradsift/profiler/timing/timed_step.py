@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from gradsift.attach.compat import node_names
+from gradsift.attach.compat import autograd, node_names
 from gradsift.attach.device.clock import Clock, Stamp, Timeline
 from gradsift.attach.device.tensors import Sampler
 from gradsift.attach.graph.calls import FORWARD, RECOMPUTE
@@ -19,10 +19,13 @@ from gradsift.attach.graph.tracer import GraphTracer, Pass
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 from gradsift.profiler.timing.branch_effects import BranchEffects
+from gradsift.profiler.timing.pass_selector import MOST_NODES, PassSelector
 from gradsift.profiler.timing.products import ProductTimes
 
 # Inside `backward()`, but in no node.
 _ENGINE = "engine"
+# A pass that is timed as a whole, because a traced one of its kind stands for it.
+_REPEAT = "repeat"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class TimedPass:
     shares: list[tuple[float, ...]]
     #: Each call of a recurrent layer: its ops, and the share of their time that its weights need.
     unrolled: list[tuple[range, float]]
+    #: What its measured times were multiplied by, to cover the passes that it stands for.
+    factor: float
 
 
 class TimedStep:
@@ -52,6 +57,9 @@ class TimedStep:
         self._interrupted: Hashable = None
         self.graph_tracer = GraphTracer(target, self.timeline)
         self.calls = self.graph_tracer.calls
+        self.selector = PassSelector(target, MOST_NODES)
+        # For each traced pass, the selector's number for it or for the pass that it is nested in.
+        self._numbers: list[int | None] = []
         self.effects = BranchEffects(Sampler(clock), self.timeline, target.error_handler)
 
     def remove(self) -> None:
@@ -60,19 +68,25 @@ class TimedStep:
     def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
         # The run books the time of this method itself.
         outer = self.timeline.switch(None)
-        number = len(self.graph_tracer.passes)
-        if (seen := self.graph_tracer.add_pass(roots)) is None:
+        choice, number = self.selector.choose(roots), len(self.graph_tracer.passes)
+        self.calls.on_backward(traced=choice.traced)
+        seen = self.graph_tracer.add_pass(roots) if choice.traced else None
+        if seen is None and (choice.traced or autograd.in_backward()):
             self.timeline.switch(outer)
             return None
-        begin = self._target.error_handler.wrap(self._begin)
-        for index, node in enumerate(seen.nodes):
-            seen.handles.append(node.register_prehook(functools.partial(begin, (number, index))))
-        self.effects.watch(seen)
-        self.timeline.switch(_ENGINE)
+        if seen is not None:
+            self._numbers.append(choice.number)
+            begin = self._target.error_handler.wrap(self._begin)
+            for index, node in enumerate(seen.nodes):
+                hook = functools.partial(begin, (number, index))
+                seen.handles.append(node.register_prehook(hook))
+            self.effects.watch(seen)
+        self.timeline.switch((_ENGINE if choice.traced else _REPEAT, choice.number))
 
         def end() -> None:
             self.timeline.switch(None)
-            seen.release()
+            if seen is not None:
+                seen.release()
             self.timeline.switch(outer)
             self._between = [self._clock.stamp()]
 
@@ -96,22 +110,26 @@ class TimedStep:
         totals = self.timeline.totals()
         pending.overhead_s += totals.get(Timeline.OWN, 0.0)
         times: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-        for module in {call.module for call in self.calls.calls}:
+        accounts = (account for account in totals if isinstance(account, tuple))
+        for module in {module for kind, module in accounts if kind in (FORWARD, RECOMPUTE)}:
             times["forward_ms"][module] = totals.get((FORWARD, module), 0.0)
             # A checkpoint's second forward pass is part of getting the gradient through.
             times["backward_ms"][module] = totals.get((RECOMPUTE, module), 0.0)
         passes = []
-        unplaced = totals.get(_ENGINE, 0.0)
+        factors = self._factors(totals)
+        unplaced = totals.get((_REPEAT, None), 0.0)
+        unplaced += sum(totals.get((_ENGINE, n), 0.0) * factor for n, factor in factors.items())
         for number, seen in enumerate(self.graph_tracer.passes):
             owners = self._owners(seen.ops)
-            seconds = [totals.get((number, index), 0.0) for index in range(len(seen.ops))]
+            factor = factors[self._numbers[number]]
+            seconds = [factor * totals.get((number, index), 0.0) for index in range(len(seen.ops))]
             shares = [splits.shares(*pair) for pair in zip(owners, seen.ops, strict=True)]
             parts = _weight_parts(seen.ops, shares)
             unrolled = [
                 (ops, sum(seconds[n] * parts[n] for n in ops) / (sum(seconds[n] for n in ops) or 1))
                 for ops in self._unrolled(seen.ops, owners)
             ]
-            passes.append(TimedPass(seen, seconds, shares, unrolled))
+            passes.append(TimedPass(seen, seconds, shares, unrolled, factor))
             for owner, spent, part in zip(owners, seconds, parts, strict=True):
                 if owner is None:
                     unplaced += spent
@@ -129,6 +147,14 @@ class TimedStep:
         pending.columns["backward_ms"] = 1e3 * (sum(times["backward_ms"].values()) + unplaced)
         pending.columns["unplaced_ms"] = 1e3 * unplaced
         return passes
+
+    def _factors(self, totals: dict[Hashable, float]) -> dict[int | None, float]:
+        """The untraced passes' time is shared out as that of the pass that stands for them was."""
+        own = {number: totals.get((_ENGINE, number), 0.0) for number in self._numbers}
+        for place, seen in enumerate(self.graph_tracer.passes):
+            ops = range(len(seen.ops))
+            own[self._numbers[place]] += sum(totals.get((place, index), 0.0) for index in ops)
+        return {n: 1 + totals.get((_REPEAT, n), 0.0) / (spent or 1.0) for n, spent in own.items()}
 
     def _begin(self, account: Hashable, gradients: object) -> None:
         self.timeline.switch(account)
