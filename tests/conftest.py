@@ -12,7 +12,7 @@ from torch.nn.modules import module as torch_module
 
 import gradsift
 from gradsift.advisor.cost.reliability import UNRELIABLE
-from gradsift.attach.compat import patches
+from gradsift.attach.compat import kineto, patches
 from tests import zoo
 from tests.forking import fork_server
 from tests.timings import store_recorded_timings
@@ -83,6 +83,7 @@ def _leftovers(*optimizers):
     return [
         *(hook for table in tables for hook in table.values()),
         *(name for name, now in _patchable().items() if now is not _UNPATCHED[name]),
+        *(["the kernel trace's lock"] if kineto.IN_USE.locked() else []),
         *(patch.name for patch in patches._in_use),
         *filter(_is_ours, callback_handler.start_callbacks + callback_handler.end_callbacks),
         *filter(_is_ours, torch.overrides._get_current_function_mode_stack()),

@@ -70,7 +70,7 @@ class Model:
 
     name: str
     parameters: tuple[Parameter, ...]
-    #: Every module's name, in `named_modules()` order.
+    #: Every module's name, in `named_modules()` order. Those that joined in mid-run come last.
     modules: tuple[str, ...]
     #: The modules that own parameters, in execution order once a step has been seen.
     layers: tuple[str, ...]

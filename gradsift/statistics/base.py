@@ -41,7 +41,8 @@ class Statistic(ABC):
 class MeasuredStatistic(Statistic):
     """A statistic that the profiler computes during training, and stores.
 
-    Each run makes its own instance, which may keep state from step to step.
+    Each run makes its own instance, which may keep state from step to step. State that is kept
+    for each parameter needs a `restart`.
     """
 
     combine: ClassVar[Combination]

@@ -62,6 +62,7 @@ class AverageGradientNorm(NormStatistic):
         self._average = MovingAverage(parameter_count)
 
     def restart(self, parameter_count: int, parameters: Integers) -> None:
+        super().restart(parameter_count, parameters)
         self._average.restart(parameter_count, parameters)
 
     def measure(self, norms: Norms) -> Measurement:

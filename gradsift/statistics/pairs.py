@@ -71,6 +71,7 @@ class SignalToNoise(PairStatistic):
         self._sums = np.zeros((2, parameter_count))
 
     def restart(self, parameter_count: int, parameters: Integers) -> None:
+        super().restart(parameter_count, parameters)
         self._sums = np.pad(self._sums, [(0, 0), (0, parameter_count - self._sums.shape[1])])
         self._sums[:, parameters] = 0
 

@@ -113,6 +113,7 @@ class FisherInformation(UpdateStatistic):
         self._squared_norm = MovingAverage(parameter_count)
 
     def restart(self, parameter_count: int, parameters: Integers) -> None:
+        super().restart(parameter_count, parameters)
         self._squared_norm.restart(parameter_count, parameters)
 
     def track(self, norms: Norms) -> None:

@@ -59,6 +59,7 @@ class GlobalHooks:
     def __init__(self, enter: Callable[..., None], leave: Callable[..., Any]) -> None:
         #: How many compilations have begun while the hooks were installed.
         self.compilations = 0
+        self.installed = False
         self._hooks: list[tuple[dict[int, Any], Any]] = [
             (torch_module._global_forward_pre_hooks, enter),
             (torch_module._global_forward_hooks, leave),
@@ -66,6 +67,7 @@ class GlobalHooks:
         ]
 
     def install(self) -> None:
+        self.installed = True
         # `torch.compiler.reset` may have forgotten them.
         if self._on_compile not in callback_handler.start_callbacks:
             callback_handler.register_start_callback(self._on_compile)
@@ -77,6 +79,7 @@ class GlobalHooks:
         if self._on_compile in callback_handler.start_callbacks:
             callback_handler.remove_start_callback(self._on_compile)
             callback_handler.remove_end_callback(self._show)
+        self.installed = False
 
     def _on_compile(self, *_: object) -> None:
         self.compilations += 1

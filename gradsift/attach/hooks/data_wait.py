@@ -75,7 +75,8 @@ class DataWaitTimer:
 
     def missed_compiled_forward(self) -> bool:
         """At a backward pass: whether its forward pass was hidden in newly compiled code."""
-        return self._data_wait is not None and self._compilations != compilations()
+        waiting = self._data_wait is not None and threading.get_ident() == self._thread
+        return waiting and self._compilations != compilations()
 
     def _on_enter(self, module: nn.Module) -> None:
         if self._evaluating is not None or threading.get_ident() != self._thread:

@@ -39,7 +39,7 @@ class ModuleListener:
 
     def stop(self) -> None:
         global _listeners
-        if self in _listeners:
+        if self in _listeners or (_global_hooks.installed and not _listeners):
             with PATCHING:
                 _listeners = tuple(one for one in _listeners if one is not self)
                 if not _listeners:
