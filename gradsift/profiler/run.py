@@ -227,6 +227,11 @@ class ProfileRun(Run):
         self._clips.remove()
         if self._probed is not None:
             self._probed.remove()
+        if (step := self._tracer.outdated_at) is not None:
+            self._writer.note(
+                "No step was timed after the model changed, so the timings and any predicted "
+                f"saving are those of the model before step {step}."
+            )
 
     def _on_ended(self, status: Status) -> None:
         self._statistics.release()

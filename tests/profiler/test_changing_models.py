@@ -111,6 +111,7 @@ def test_a_changed_model_has_right_values_and_trains_as_unwatched(change):
     assert_matches(gradsift.load(), reference)
     data = stored()
     assert f"The model or its optimizer changed before step {CHANGE}." in data.info.notes
+    assert not any("No step was timed" in note for note in data.info.notes)
     first = [name for name, _ in start()[0].named_parameters()]
     assert [parameter.name for parameter in data.model.parameters][: len(first)] == first
     assert len(data.model.branches) == 2
@@ -195,6 +196,7 @@ def test_compiling_in_mid_run_ends_the_timings_and_says_so(change):
     assert set(gradsift.load().frame("timings")["step"]) == {2}
     data = stored()
     assert any(f"from step {CHANGE} on: the model is compiled" in n for n in data.info.notes)
+    assert data.info.notes[-1].endswith(f"are those of the model before step {CHANGE}.")
 
 
 def test_a_model_that_never_settles_keeps_its_numbers_and_few_notes():

@@ -36,6 +36,9 @@ class StepTracer:
         self._splits = ProductTimes()
         self._current: StructureStep | TimedStep | KernelStep | None = None
         self._kernels_due = False
+        self._has_timed = False
+        #: The step at which the model changed, if the stored timings are all from before it.
+        self.outdated_at: int | None = None
         # For a note: since when there are no traces, if there have been some.
         self._since = ""
         #: Whether the model's calls and its graph can be seen.
@@ -67,6 +70,8 @@ class StepTracer:
         """The model has changed, so what was learnt of its structure and its times is void."""
         self.remove()
         self._since = f" from step {step} on" if self.model is not None else self._since
+        if self._has_timed and self.outdated_at is None:
+            self.outdated_at = step
         self.model = None
         self._typical = TypicalStep(list(self._target.module_names))
         self._splits = ProductTimes()
@@ -112,7 +117,7 @@ class StepTracer:
             self._may_probe = False  # Once is enough.
             pending.jobs.append(lambda done: done.kernels.extend(current.kernels(done.step)))
         elif current.graph_tracer.passes:
-            typical = self._typical
+            typical, self._has_timed, self.outdated_at = self._typical, True, None
             pending.jobs.append(lambda done: self._store_timings(current, typical, done))
 
     def remove(self) -> None:
