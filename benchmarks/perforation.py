@@ -117,8 +117,53 @@ def prediction(folder, name):
     }
 
 
+def peak_bytes(db, task, policy, steps):
+    """The most tensor memory that the policy's last step adds to what was held before it."""
+    training = task.new(steps, SEEDS[0])
+    with gradsift.apply(
+        training.model, training.optimizer, policy, total_steps=steps, start_step=steps - 4, db=db
+    ):
+        for _ in range(3):
+            training.step()
+        training.optimizer.zero_grad()
+        with torch.profiler.profile(profile_memory=True) as traced:
+            training.step()
+    events = [e for e in traced.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return int(np.cumsum([event.nbytes() for event in events]).max())
+
+
+def flags(folder, name):
+    """What clearing `requires_grad` adds to the saving of a `freeze` rule."""
+    task = TASKS[name]
+    steps = max(75, task.steps // 4)
+    profiled, ours = recommended(folder, name, steps)
+    policies = {"baseline": PLAIN}
+    for label, policy in {"recommended": ours, "bottom half": rivals.bottom_half(profiled)}.items():
+        for cleared in (True, False):
+            rules = [
+                rule.model_copy(update={"clear_flags": cleared}) if rule.kind == "freeze" else rule
+                for rule in policy.rules
+            ]
+            key = f"{label}, flags {'cleared' if cleared else 'kept'}"
+            policies[key] = policy.model_copy(update={"rules": tuple(rules)})
+    db = folder / f"{name}-flags.db"
+    runs = train(db, task, steps, SEEDS[0], policies, evaluate=False)
+    return {
+        label: {
+            "saved": advisor.compare([runs["baseline"]], [runs[label]]).measured_saving,
+            "peak": peak_bytes(db, task, policy, steps),
+        }
+        for label, policy in policies.items()
+    }
+
+
+def drop_branch(module, args, output):
+    output.grad_fn.register_prehook(lambda gradients: (None,) * len(gradients))
+
+
 def cost(folder, name):
-    """`apply` against the same skipping done by hand, and that against itself for the noise."""
+    """`apply` against the same mechanisms used by hand, and that against itself for the noise."""
     task = TASKS[name]
     steps = max(100, task.steps // 2) // (5 * TURN) * 5 * TURN
     profiled, _ = recommended(folder, name, steps)
@@ -130,7 +175,7 @@ def cost(folder, name):
     for training in trainings[:2]:
         for layer in freeze.layers:
             training.model.get_parameter(layer).requires_grad_(False)
-        training.model.get_submodule(last).register_forward_hook(lambda _, __, out: out.detach())
+        training.model.get_submodule(last).register_forward_hook(drop_branch)
     applied, db = trainings[2], folder / f"{name}-cost.db"
     seconds = np.zeros((steps // TURN + 1, 3))
     with gradsift.apply(applied.model, applied.optimizer, policy, db=db) as run:
@@ -214,6 +259,20 @@ def show_prediction(results):
     print(f"Mean error {100 * statistics.fmean(errors):.1f}, largest {100 * max(errors):.1f}.")
 
 
+def show_flags(results):
+    rows = [
+        [
+            label,
+            *(
+                f"{r[label]['saved']:.1%}, {r[label]['peak'] / 1e6:.1f} MB"
+                for [r] in results.values()
+            ),
+        ]
+        for label in next(iter(results.values()))[0]
+    ]
+    print_table(["Time saved, peak memory", *results], rows)
+
+
 def show_cost(results):
     def cell(ratios):
         return f"{statistics.fmean(ratios):.3f} ({min(ratios):.2f}–{max(ratios):.2f})"
@@ -229,6 +288,7 @@ PARTS = {
     "quality": (quality, show_quality),
     "long": (long, show_quality),
     "prediction": (prediction, show_prediction),
+    "flags": (flags, show_flags),
     "cost": (cost, show_cost),
 }
 

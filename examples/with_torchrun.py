@@ -27,7 +27,7 @@ if options.fsdp:
     fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
 else:
     # Without this flag, DDP would wait for the gradients that a policy skips.
-    model = DistributedDataParallel(model, find_unused_parameters=bool(options.policy))
+    model = DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(model.parameters())
 torch.manual_seed(dist.get_rank())
 

@@ -73,7 +73,7 @@ def test_it_is_validated_and_survives_its_file():
 def test_its_saving_is_predicted_and_the_advisor_tries_it(runs_db, policy):
     data = read_run(runs_db, 1)
     skipped = [n for n, p in enumerate(data.model.parameters) if p.name.startswith(tuple(FIRST))]
-    [ms] = saved_ms([StepPlan.skipping(skipped)], data.model, data.graph)
+    [ms] = saved_ms([StepPlan.skipping(skipped, cleared=False)], data.model, data.graph)
     chosen = policy({"kind": "take_turns", "layers": FIRST, "span": 5})
     assert predict(chosen, data, 1000) == pytest.approx(ms / data.graph.step_ms / 2)
     assert ms > 0.1 * data.graph.step_ms

@@ -51,7 +51,7 @@ SECTIONS = {
 GUARDS = {"warmup": 0.1, "ramp": 0.1, "min_gap": 3, "max_skipped": 0.3, "min_density": 0.05}
 EVERY_RULE = "kind layers exclude after until reason"
 RULES = {
-    "freeze": {},
+    "freeze": {"clear_flags": True},
     "periodic": {"skip_every": 3, "fill": "stale"},
     "magnitude": {"threshold": 0.5, "fill": "stale"},
     "fisher": {"fraction": 0.2, "update_every": 3, "fill": "stale"},

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ Gradients = dict[int, Tensor]
 class Passes:
     """They keep the graph, and touch no `.grad`."""
 
-    def __init__(self, backward: Backward, seen: Pass) -> None:
+    def __init__(self, backward: Backward, seen: Pass, skipped: Collection[int] = ()) -> None:
         self.backward = backward
         self.seen = seen
         pairs = zip(seen.ops, seen.nodes, strict=True)
@@ -30,6 +30,7 @@ class Passes:
             op.parameter: leaf
             for op, leaf in self._leaves
             if op.parameter is not None and leaf.requires_grad and leaf.numel()
+            if op.parameter not in skipped
         }
         #: Each node's place in `seen.ops`.
         self.places = {node: place for place, node in enumerate(seen.nodes)}

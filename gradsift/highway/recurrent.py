@@ -24,6 +24,8 @@ class MutableLevel:
     """Read at each backward pass, so that one graph can give its gradient at any level."""
 
     level: Level
+    #: Whether the pass that is running gets that level. Any other gets PyTorch's own gradient.
+    applies: Callable[[], bool] = lambda: True
 
 
 def run(
@@ -89,20 +91,23 @@ class _Layer(torch.autograd.Function):
     def backward(ctx: Any, *received: Tensor) -> tuple[Tensor | None, ...]:
         saved, directions = ctx.saved_tensors, ctx.shape.directions
         call, wanted = ctx.shape.on(saved[:-directions]), ctx.needs_input_grad[2:]
-        if torch.is_grad_enabled():
-            return None, None, *_differentiable(call, received, wanted)
+        if torch.is_grad_enabled() or not ctx.current.applies():
+            return None, None, *_plain_gradients(call, received, wanted)
         with torch.autocast(call.x.device.type, enabled=False):
             return None, None, *_gradients(call, saved[-directions:], received, ctx.current, wanted)
 
 
-def _differentiable(
+def _plain_gradients(
     call: Recurrence, received: tuple[Tensor, ...], wanted: tuple[bool, ...]
 ) -> list[Tensor | None]:
-    """For `create_graph=True`: PyTorch's own gradient, which can be differentiated again."""
-    # Views, or a tensor that stands in two places would get its gradient twice.
-    tensors = [tensor.view_as(tensor) for tensor in call.tensors()]
-    live = [tensor for tensor, needed in zip(tensors, wanted, strict=True) if needed]
-    found = iter(torch.autograd.grad(call.on(tensors).native(), live, received, create_graph=True))
+    """PyTorch's own. Under `create_graph=True` they can be differentiated again."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views, or a tensor that stands in two places would get its gradient twice.
+        tensors = [tensor.view_as(tensor) for tensor in call.tensors()]
+        live = [tensor for tensor, needed in zip(tensors, wanted, strict=True) if needed]
+        results = call.on(tensors).native()
+    found = iter(torch.autograd.grad(results, live, received, create_graph=create_graph))
     return [next(found) if needed else None for needed in wanted]
 
 

@@ -27,7 +27,7 @@ class GuardMonitor:
         self._rank_sync = rank_sync
         self._target = target
         self._clock = clock
-        self._names = names
+        self.names = names
         self._sampler = Sampler(clock, size=_SAMPLE)
         self._latest: SupportsFloat | None = None
         self._losses: list[SupportsFloat] = []
@@ -55,7 +55,7 @@ class GuardMonitor:
     def read(self, guard_state: GuardState, step: int, plan: StepPlan, *, skipping: bool) -> None:
         """On a device this waits for the backward pass."""
         gradients = self._target.gradients(
-            number for number in range(len(self._names)) if number not in plan.skipped
+            number for number in range(len(self.names)) if number not in plan.skipped
         )
         samples = {number: self._sampler.take(gradient) for number, gradient in gradients.items()}
         scale = float(self._target.gradient_scale(0))
@@ -67,7 +67,7 @@ class GuardMonitor:
                 spread = gradients[number].numel() / len(values)
                 sums[number] = spread * np.array([np.count_nonzero(values), values @ values])
             sums = self._rank_sync.all_reduce(sums)
-        parameters, names = self._target.parameters, self._names
+        parameters, names = self._target.parameters, self.names
         guard_state.read_density(
             {names[n]: (float(sums[n][0]), parameters[n].numel()) for n in sums}
         )

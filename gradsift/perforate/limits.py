@@ -13,8 +13,8 @@ from gradsift.policy import Policy
 from gradsift.policy.resolved import ResolvedPolicy, uses_shares
 
 NO_GRAPH = (
-    "the model is compiled or scripted, or its gradients do not come from backward(), "
-    "so its layers cannot be skipped; train the plain model with loss.backward()"
+    "the model's gradients do not come from calling its modules and then backward(), "
+    "so its layers cannot be skipped; train it with loss.backward()"
 )
 NOT_ON_EVERY_RANK = "not every rank applies it, so they would drift apart; call apply on every rank"
 _UNEVEN = "under Join a rank may stop early, and the ranks decide together; even out their batches"
@@ -43,14 +43,22 @@ def distributed_problems(target: Target) -> list[str]:
     return []
 
 
+def compiled_problems(target: Target, policy: Policy) -> Iterator[str]:
+    kinds = [rule.kind for rule in policy.rules if not rule.works_compiled]
+    for kind in dict.fromkeys(kinds) if target.compiled else ():
+        yield (
+            f"the model is compiled or scripted, which hides its layers from the {kind} rule; "
+            "train the plain model, or use only freeze rules"
+        )
+
+
 def _problems(target: Target, resolved: ResolvedPolicy, total_steps: int | None) -> Iterator[str]:
     if total_steps is None and uses_shares(resolved.policy):
         yield (
             "it counts in shares of the run (warmup and ramp are 10% by default); "
             "pass total_steps=, the number of optimizer steps in the whole run"
         )
-    if target.compiled:
-        yield NO_GRAPH
+    yield from compiled_problems(target, resolved.policy)
     if target.replicated:
         yield "DataParallel trains copies of the layers; use DistributedDataParallel"
     if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in target.optimizers):

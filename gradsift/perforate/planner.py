@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,10 +13,12 @@ from gradsift.attach.device import tensors
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.model.target import Target
+from gradsift.errors import PolicyError
 from gradsift.perforate.guard_monitor import GuardMonitor
 from gradsift.perforate.rank_sync import RankSync
 from gradsift.policy import History, Policy, Schedule, StepPlan
 from gradsift.policy.guards import READ_EVERY, GuardState
+from gradsift.policy.resolved import ResolvedPolicy
 from gradsift.records import Model
 
 #: A step, and the gradient norms that one optimizer had in it.
@@ -84,6 +86,20 @@ class StepPlanner:
         """Go on with the model as its first step showed it."""
         self.schedule = Schedule(self._policy, model, self._total_steps)
 
+    def change_model(self, model: Model, forget: Sequence[int]) -> None:
+        """The model has changed, and the step that was planned last will be planned again.
+
+        `forget` has the parameters that were removed or replaced.
+        """
+        self._history = self._history.widened(len(model.parameters), forget)
+        self._history.skips = dict(self._skips_before)
+        self._guard_monitor.names = [parameter.name for parameter in model.parameters]
+        try:
+            ResolvedPolicy(self._policy, model, self._total_steps).raise_problems()
+        except PolicyError as error:
+            self._warn_once(f"The model has changed, and nothing is skipped from now on. {error}")
+            self._policy = self._policy.model_copy(update={"rules": ()})
+
     def end_step(self) -> None:
         """Let the rules see the norms that were read since the last."""
         for step, norms in self._fetched():
@@ -93,6 +109,8 @@ class StepPlanner:
     def plan(self, step: int) -> StepPlan:
         self._skips_before = dict(self._history.skips)
         plan = self.schedule.at(step, self._history)
+        if self._target.compiled:
+            plan = self._for_compiled_model(plan)
         guards = self._policy.guards
         if not plan.exact and (holding := self._guard_state.holding(guards)):
             self._history.skips = dict(self._skips_before)
@@ -131,6 +149,18 @@ class StepPlanner:
     def load_state(self, state: PlannerState) -> None:
         self._history, self._late, self._guard_state = state.history, state.late, state.guard_state
         self._guard_monitor.losses = state.losses
+
+    def _for_compiled_model(self, plan: StepPlan) -> StepPlan:
+        """Only a model that was compiled after its first step can have other rules here."""
+        kinds = {rule.kind for rule in self._policy.rules if not rule.works_compiled}
+        if not kinds:
+            return plan
+        self._warn_once(
+            "The model has been compiled, which hides its layers from these rules: "
+            f"{', '.join(sorted(kinds))}. They do nothing from now on. To keep them, train the "
+            "plain model."
+        )
+        return StepPlan(tuple(one for one in plan.actions if one.kind not in kinds), plan.held_by)
 
     def _read_norms(self, optimizer: int, step: int, gradients: dict[int, Tensor]) -> None:
         numbers = list(gradients)

@@ -22,14 +22,24 @@ from gradsift.errors import GradsiftError, say, warn, whole_number
 from gradsift.perforate import limits, state
 from gradsift.perforate.mechanisms import mechanisms_for
 from gradsift.perforate.mechanisms.base import RunContext
+from gradsift.perforate.passes.backward import BackwardPasses
+from gradsift.perforate.passes.forward import ForwardCalls
 from gradsift.perforate.planner import StepPlanner
 from gradsift.perforate.rank_sync import RankSync
+from gradsift.perforate.scaler import ScalerSupport
 from gradsift.perforate.skip_recorder import SkipRecorder
 from gradsift.perforate.structure import Structure
-from gradsift.policy import Policy
+from gradsift.policy import Policy, StepPlan
 from gradsift.policy.schema import as_policy, to_text
 from gradsift.records import Status, Step
 from gradsift.store import Location
+
+# The plan of an update whose gradients came from no training pass.
+_NO_TRAINING_PASS = StepPlan()
+_NOTHING_SKIPPED = (
+    "The loop calls backward() with inputs= or create_graph=True. A policy changes only plain "
+    "calls of backward(), so nothing is skipped in those steps."
+)
 
 
 def apply(
@@ -103,8 +113,17 @@ class AppliedRun(Run):
         self._planner = StepPlanner(
             target, self._clock, self._rank_sync, policy, total_steps, self._warn_once
         )
+        self._passes = BackwardPasses()
+        self._scaler_support = ScalerSupport(target, lambda: not self._latest_plan.exact)
         context = RunContext(
-            target, self._clock, self._rank_sync, self._planner, self._warn_once, writer.note
+            target,
+            self._clock,
+            self._rank_sync,
+            self._planner,
+            ForwardCalls(target),
+            self._passes,
+            self._warn_once,
+            writer.note,
         )
         self._mechanisms = [
             kind(context) for kind in mechanisms_for(self._planner.schedule.resolved)
@@ -116,15 +135,17 @@ class AppliedRun(Run):
         self._next_plan = self._planner.plan(start_step)
         # The plan of the latest backward pass. A second optimizer updates after the step has ended.
         self._latest_plan = self._next_plan
+        self._trained_since_update = False
+        self._replacements = target.replacements
+        self._listen()
         self._install(start_step)
 
     def state_dict(self) -> dict[str, Any]:
         """What `load_state_dict` needs to resume bit for bit. Save it with the optimizer's."""
         own = {key: value for one in self._mechanisms for key, value in one.state_dict().items()}
         step = self._steps.current.step
-        return state.save(
-            state.RunState(step, self._structure, self._planner.state(), own), self._model
-        )
+        structure = self._structure and self._structure.without_removed_layers(self._target)
+        return state.save(state.RunState(step, structure, self._planner.state(), own), self._model)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from a saved state. Call it before the first step."""
@@ -147,6 +168,7 @@ class AppliedRun(Run):
         self._remove_mechanisms()
 
     def _resume(self) -> None:
+        self._listen()
         self._install(self._steps.current.step)
         self._loop.resume()
 
@@ -161,16 +183,53 @@ class AppliedRun(Run):
     def _on_backward(self, backward: Backward) -> Callable[[], None] | None:
         if self._target.parallelism and self._target.parallelism.meets_in_forward:
             self._ranks.join()  # Now, as FSDP2 hangs in a pass that ranks disagree about.
-        self._latest_plan = self._next_plan
         with contextlib.ExitStack() as endings:
             if self._graph_tracer and (seen := self._graph_tracer.add_pass(backward.roots)):
                 endings.callback(seen.release)
+            if backward.plain and self._passes.may_train:
+                self._passes.begin_training()
+                endings.callback(self._passes.end_training)
             if not autograd.in_backward():
-                self._planner.on_backward(backward)
-                for mechanism in self._mechanisms:
-                    if ending := mechanism.before_backward(self._latest_plan, backward):
-                        endings.callback(ending)
+                self._before_outermost_pass(backward, endings)
             return endings.pop_all().close
+
+    def _before_outermost_pass(self, backward: Backward, endings: contextlib.ExitStack) -> None:
+        if backward.plain:
+            self._latest_plan, self._trained_since_update = self._next_plan, True
+            self._planner.on_backward(backward)
+            for mechanism in self._mechanisms:
+                if ending := mechanism.before_backward(self._latest_plan, backward):
+                    endings.callback(ending)
+        elif not self._trained_since_update:
+            self._latest_plan = _NO_TRAINING_PASS
+
+    def _on_model_changed(self) -> None:
+        target, step = self._target, self._steps.current.step
+        before, self._replacements = self._replacements, target.replacements
+        gone = [
+            number
+            for number, count in enumerate(before)
+            if count != self._replacements[number]
+            or target.parameter_number(target.parameters[number]) is None
+        ]
+        structure = self._structure and self._structure.following(target)
+        self._model = structure.model if structure else target.describe()
+        self._planner.change_model(self._model, gone)
+        for mechanism in self._mechanisms:
+            mechanism.on_model_changed(gone)
+        if structure is not None:
+            self._set_structure(structure)
+        else:
+            if problems := [*limits.compiled_problems(target, self._policy)]:
+                self._planner.schedule.resolved.raise_problems(problems)
+            self._planner.set_model(self._model)
+            self._skip_recorder = SkipRecorder(self._model)
+            self._writer.put(self._model)
+            if self._graph_tracer is not None and not self._graph_tracer.calls.calls:
+                self._stop_graph_tracer()
+                self._graph_tracer = GraphTracer(target)
+        self._next_plan = self._planner.plan(step)
+        self._install(step)
 
     def _on_joined(self) -> None:
         saved = self.state_dict()
@@ -192,10 +251,9 @@ class AppliedRun(Run):
             self._planner.schedule.resolved.raise_problems(problems)
         if self._graph_tracer is not None:
             self._finish_graph_tracer(self._graph_tracer)
-        if not self._begun:
-            self._begun = True
-            if self._policy.rules and not self._resumed:
-                self._warn_if_optimizer_has_stepped()
+        if self._policy.rules:
+            self._warn_of_loop(optimizer, pending.step)
+        self._begun, self._trained_since_update = True, False
         for mechanism in self._mechanisms:
             mechanism.before_update(self._latest_plan, optimizer, pending.step)
         self._planner.before_update(optimizer, pending.step, self._latest_plan)
@@ -242,17 +300,28 @@ class AppliedRun(Run):
         for mechanism in self._mechanisms:
             mechanism.install(self._next_plan, step)
 
+    def _listen(self) -> None:
+        if self._mechanisms:
+            self._passes.listen()
+            self._scaler_support.listen()
+
     def _remove_mechanisms(self) -> None:
+        self._passes.stop()
+        self._scaler_support.stop()
         for mechanism in self._mechanisms:
             mechanism.remove()
 
     def _finish_graph_tracer(self, graph_tracer: GraphTracer) -> None:
-        if self._target.compiled or not graph_tracer.passes:
-            self._planner.schedule.resolved.raise_problems([limits.NO_GRAPH])
+        problems = [*limits.compiled_problems(self._target, self._policy)]
+        if not self._steps.backward_passes or not (graph_tracer.passes or self._target.compiled):
+            problems.append(limits.NO_GRAPH)
+        if problems:
+            self._planner.schedule.resolved.raise_problems(problems)
+        model, feeding = graph_tracer.model(), frozenset(graph_tracer.feeding_checkpoints())
+        if self._target.compiled and self._passes.any_nested:  # Its graph cannot be read.
+            feeding = frozenset(range(len(model.parameters)))
         # A model's path may depend on its batch.
-        seen = self._rank_sync.all_gather(
-            Structure(graph_tracer.model(), frozenset(graph_tracer.feeding_checkpoints()))
-        )
+        seen = self._rank_sync.all_gather(Structure(model, feeding))
         self._set_structure(
             Structure(
                 seen[0].model, frozenset[int]().union(*(one.before_checkpoints for one in seen))
@@ -276,8 +345,21 @@ class AppliedRun(Run):
         if graph_tracer is not None:
             graph_tracer.remove()
 
-    def _warn_if_optimizer_has_stepped(self) -> None:
-        if any(_has_stepped(optimizer) for optimizer in self._target.optimizers):
+    def _warn_of_loop(self, optimizer: int, step: int) -> None:
+        """Of the ways in which the loop is not the one that the policy was planned for."""
+        if self._latest_plan is _NO_TRAINING_PASS:
+            self._warn_once(_NOTHING_SKIPPED)
+        if optimizer == 0 and 0 < self._total_steps <= step:
+            self._warn_once(
+                f"The run has gone past total_steps={self._total_steps}, so the policy's rules "
+                "began earlier in it than they were meant to. Pass the "
+                "number of optimizer steps in the whole run as total_steps."
+            )
+        if (
+            not self._begun
+            and not self._resumed
+            and any(map(_has_stepped, self._target.optimizers))
+        ):
             self._warn_once(
                 "The optimizer has already taken steps, but the policy starts again from step 0. "
                 "To resume, pass start_step= or call run.load_state_dict()."

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 from torch import Tensor
 
 from gradsift.errors import GradsiftError
+from gradsift.perforate.mechanisms.skip.flags import FlagUse
 from gradsift.perforate.planner import PlannerState
 from gradsift.perforate.structure import Structure
 from gradsift.policy import History
@@ -64,6 +65,8 @@ class _SavedState(BaseModel):
 
     # The mechanisms' keys.
     stale: dict[str, Tensor] = {}
+    #: When `requires_grad` is cleared. A state from version 0.1.0 has no such key.
+    flags: FlagUse = "always"
     #: By a `highway` rule's place in the file: the k that it has risen to.
     risen: dict[int, NonNegativeInt] = {}
 
@@ -82,7 +85,7 @@ def save(state: RunState, model: Model) -> dict[str, Any]:
         late=[(at, {names[n]: norm for n, norm in norms.items()}) for at, norms in planner.late],
         brakes=planner.guard_state,
         losses=planner.losses,
-        **state.mechanisms | {"stale": stale},
+        **{"flags": "by rule"} | state.mechanisms | {"stale": stale},
     ).model_dump()
 
 

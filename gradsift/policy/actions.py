@@ -35,6 +35,8 @@ class SkipParameters(Action):
     parameters: frozenset[int]
     #: Those of them whose optimizer gets their last gradient again.
     stale: frozenset[int] = frozenset()
+    #: Those of them whose `requires_grad` is cleared in the forward pass, which saves more.
+    cleared: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,9 +104,12 @@ class StepPlan:
     held_by: frozenset[str] = frozenset()
 
     @classmethod
-    def skipping(cls, parameters: Collection[int]) -> StepPlan:
+    def skipping(cls, parameters: Collection[int], *, cleared: bool = True) -> StepPlan:
         """A step that only skips these parameters, for the advisor to predict its saving."""
-        return cls((SkipParameters("freeze", frozenset(parameters)),))
+        skipped = frozenset(parameters)
+        return cls(
+            (SkipParameters("freeze", skipped, cleared=skipped if cleared else frozenset()),)
+        )
 
     @classmethod
     def dropping(cls, branch: str) -> StepPlan:
@@ -121,6 +126,10 @@ class StepPlan:
     @functools.cached_property
     def stale(self) -> frozenset[int]:
         return union(action.stale for action in self.of(SkipParameters))
+
+    @functools.cached_property
+    def cleared(self) -> frozenset[int]:
+        return union(action.cleared for action in self.of(SkipParameters))
 
     @functools.cached_property
     def dropped(self) -> frozenset[str]:

@@ -30,6 +30,13 @@ class History:
     def empty(cls, width: int) -> History:
         return cls(*np.full((3, width), np.nan))
 
+    def widened(self, width: int, forget: Sequence[int]) -> History:
+        """For a model that has gained parameters, and has lost or replaced those in `forget`."""
+        rows = np.full((3, width), np.nan)
+        rows[:, : len(self.norms)] = self.norms, self.averages, self.squares
+        rows[:, list(forget)] = np.nan
+        return History(rows[0], rows[1], rows[2], self.skips)
+
 
 def update_average(averages: Floats, numbers: Sequence[int], values: Floats, decay: float) -> None:
     """An average starts at its first value. One that is not finite leaves it as it was."""

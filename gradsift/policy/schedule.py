@@ -5,6 +5,7 @@ The one schedule drives both `apply` and the prediction, so that they cannot dis
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -83,6 +84,10 @@ class Schedule:
             skips = self._stale_where_all_agree(skips, drops)
         return StepPlan((*skips, *drops, *others), frozenset(context.held_by))
 
+    def untrained(self, plan: StepPlan) -> frozenset[int]:
+        """The parameters that get no gradient: those skipped, and those in dropped branches."""
+        return plan.skipped.union(*(self._inside[name] for name in plan.dropped))
+
     def norms_to_read(self, step: int) -> set[int]:
         """The parameters whose gradient norms `read_norms` needs from this step."""
         return {number for one in self._rules for number in one.rule.norms_to_read(one, step)}
@@ -156,7 +161,7 @@ class Schedule:
         without = union(action.parameters - action.stale for action in skips).union(
             *(self._inside[name] for action in drops for name in action.branches)
         )
-        return [SkipParameters(one.kind, one.parameters, one.stale - without) for one in skips]
+        return [dataclasses.replace(one, stale=one.stale - without) for one in skips]
 
 
 def _parameters(skips: Iterable[SkipParameters]) -> frozenset[int]:
@@ -170,6 +175,11 @@ def _merged(skips: Sequence[SkipParameters]) -> list[SkipParameters]:
         if action.parameters:
             by_kind.setdefault(action.kind, []).append(action)
     return [
-        SkipParameters(kind, _parameters(same), union(action.stale for action in same))
+        SkipParameters(
+            kind,
+            _parameters(same),
+            union(action.stale for action in same),
+            union(action.cleared for action in same),
+        )
         for kind, same in by_kind.items()
     ]

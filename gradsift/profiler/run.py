@@ -17,6 +17,7 @@ from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.lifecycle.run import Run
 from gradsift.attach.model.target import Modules, Optimizers, Target
 from gradsift.errors import GradsiftError, say, warn, whole_number
+from gradsift.profiler.derivatives import DerivativeWatch
 from gradsift.profiler.machine import PageFaultCounter, unfused
 from gradsift.profiler.plan import Detail, Plan
 from gradsift.profiler.probes.probed_step import ProbedStep
@@ -112,6 +113,8 @@ class ProfileRun(Run):
         self._statistics = StatisticsCollector(target, self._clock, channel, exact=self._full)
         self._tracer = StepTracer(target, self._clock, writer, probes=probes)
         self._faults = PageFaultCounter()
+        self._derivatives = DerivativeWatch(target.error_handler, lambda: self._runner.depth > 0)
+        self._described_derivatives = False
         self._clips = ClipRecorder(target, self._clock, channel, self._runner.call)
         self._runner.call(self._start)
 
@@ -190,10 +193,13 @@ class ProfileRun(Run):
         if self._changed and self._changes <= _MOST_CHANGES and pending.step > self._watched.start:
             self._writer.note(f"The model or its optimizer changed before step {pending.step}.")
         self._changed = False
-        if not self._described:
+        if not self._described or self._derivatives.seen != self._described_derivatives:
+            self._described_derivatives = self._derivatives.seen
             # Lazy parameters have their sizes by now, and the model may have moved.
             model = self._tracer.model or self._target.describe()
-            model = dataclasses.replace(model, unfused=unfused(self._target))
+            model = dataclasses.replace(
+                model, unfused=unfused(self._target), other_derivatives=self._derivatives.seen
+            )
             self._writer.put(with_trained_flags(model, self._target))
             self._writer.set_device(self._target.device_name())
             self._described = pending.step - self._watched.start >= self._plan.first_traced
@@ -225,6 +231,7 @@ class ProfileRun(Run):
     def _detach(self) -> None:
         self._tracer.remove()
         self._clips.remove()
+        self._derivatives.remove()
         if self._probed is not None:
             self._probed.remove()
         if (step := self._tracer.outdated_at) is not None:

@@ -88,6 +88,13 @@ class Model:
     #: How many processes trained it together, and under what.
     ranks: int = 1
     engine: Engine | None = None
+    #: Whether the loop took derivatives other than by a plain `backward()`. None if unknown.
+    other_derivatives: bool | None = None
+
+    @property
+    def may_clear_flags(self) -> bool:
+        """Whether a profile showed that nothing but the training pass needs `requires_grad`."""
+        return self.other_derivatives is False
 
     def type_of(self, module: str) -> str:
         return self.types[self.modules.index(module)] if self.types else "Module"

@@ -30,12 +30,16 @@ CASES = [
 
 
 def nodes_run(case, model, optimizer):
+    """How many nodes get a gradient. Those of a dropped branch are visited, but get None."""
     optimizer.zero_grad()
     loss = case.loss(model)
-    with profile() as traced:
-        loss.backward()
+    nodes, worked = [loss.grad_fn], []
+    for node in nodes:
+        node.register_prehook(lambda got: worked.append(any(one is not None for one in got)))
+        nodes += {below for below, _ in node.next_functions if below and below not in nodes}
+    loss.backward()
     optimizer.step()
-    return sum(e.count for e in traced.key_averages() if e.key.startswith("autograd::engine::eval"))
+    return sum(worked)
 
 
 @pytest.mark.parametrize(("name", "rule"), CASES)
@@ -80,10 +84,10 @@ def test_half_a_product_and_a_share_of_the_optimizer_are_saved(frozen, expected)
     assert saved_ms([StepPlan.skipping(frozen)], CHAIN, GRAPH) == pytest.approx([expected])
 
 
-def test_clipping_and_the_forward_pass_gain_too():
+def test_clipping_gains_too_and_so_does_the_forward_pass_if_flags_are_cleared():
     graph = dataclasses.replace(GRAPH, clipping_ms=8.0, forward_relief=0.1)
     plans = [StepPlan.skipping([0]), StepPlan((SkipParameters("periodic", *[frozenset([0])] * 2),))]
-    assert saved_ms(plans, CHAIN, graph) == pytest.approx([10.6 + 6 + 3, 10.6 + 6])
+    assert saved_ms(plans, CHAIN, graph) == pytest.approx([10.6 + 6 + 3, 10 + 6])
 
 
 @pytest.mark.parametrize("clips", [False, True])

@@ -138,11 +138,7 @@ def test_checkpointed_blocks_train_as_plain_ones_do(reentrant, policy):
         return dict(model.named_parameters())
 
     checkpointed = ModelCase(functools.partial(Checkpointed, reentrant), zoo.images)
-    if reentrant:
-        with pytest.warns(gradsift.GradsiftWarning, match="use_reentrant=False"):
-            found = weights(checkpointed)
-    else:
-        found = weights(checkpointed)
+    found = weights(checkpointed)
     torch.testing.assert_close(found, weights(ZOO["resnet"]), rtol=0, atol=0)
 
 

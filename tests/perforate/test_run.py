@@ -50,7 +50,7 @@ def test_between_steps_and_afterwards_the_model_is_the_users_own(policy, hooks_l
             torch.save((model, optimizer), saved)
             assert b"gradsift" not in saved.getvalue().replace(b"gradsift.demo.gpt", b"")
         case.loss(model)
-        assert flags(model) != theirs
+        assert flags(model) == theirs
         raise ZeroDivisionError
     assert flags(model) == theirs
     assert hooks_left(optimizer) == 0
@@ -147,7 +147,13 @@ def test_a_policy_for_another_model_is_refused_at_the_call_with_every_problem(po
         (lambda model, make: {"policy": "absent.yaml"}, "no policy file"),
         (lambda model, make: {"policy": 3}, "must be a Policy"),
         (lambda model, make: {"total_steps": 0}, "total_steps must be"),
-        (lambda model, make: {"model": torch.compile(model, backend="eager")}, "compiled"),
+        (
+            lambda model, make: {
+                "model": torch.compile(model, backend="eager"),
+                "policy": make(DROP),
+            },
+            "compiled",
+        ),
         (
             lambda model, make: {"model": torch.nn.DataParallel(model)},
             "use DistributedDataParallel",

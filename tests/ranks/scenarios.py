@@ -22,6 +22,7 @@ from tests import zoo
 STEPS, RULED_STEPS = 24, 14
 RULES = {
     "freeze": {"kind": "freeze", "layers": ["tokens", "positions", "blocks.0"], "after": 3},
+    "freeze with flags": {"kind": "freeze", "layers": ["tokens", "positions", "blocks.0"]},
     "periodic": {"kind": "periodic", "layers": "blocks.*.mlp", "skip_every": 2},
     "stale": {"kind": "periodic", "layers": "blocks.1", "skip_every": 3, "fill": "stale"},
     "magnitude": {"kind": "magnitude", "threshold": 1.0},
@@ -59,7 +60,7 @@ def build(engine=None, rule=None):
             fully_shard(unit, mesh=mesh)
     elif engine is not None:
         model = DistributedDataParallel(model, **dict.fromkeys(engine.split()[1:], True))
-    return model, torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+    return model, torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, weight_decay=0.01)
 
 
 def loss_of(model, seed):
@@ -197,14 +198,14 @@ def disagreeing(engine, about, db):
 
 
 def one_applies(db):
-    model, optimizer = build("DDP find_unused_parameters")
+    model, optimizer = build("DDP")
     run = dist.get_rank() == 0 and gradsift.apply(model, optimizer, policy("freeze"), db=db)
     with run or contextlib.nullcontext():
         train(model, optimizer, range(1))
 
 
 def one_closes(db):
-    model, optimizer = build("DDP find_unused_parameters")
+    model, optimizer = build("DDP")
     with gradsift.apply(model, optimizer, policy("magnitude"), db=db) as run:
         train(model, optimizer, range(3))
         if dist.get_rank() == 1:
@@ -220,7 +221,7 @@ def unwrapped(db):
 
 
 def uneven(db):
-    model, optimizer = build("DDP find_unused_parameters")
+    model, optimizer = build("DDP")
     with gradsift.apply(model, optimizer, policy("freeze"), db=db), model.join():
         train(model, optimizer, range(2))
 
@@ -264,14 +265,20 @@ PROFILED = [
     *((engine, "standard", 1) for engine in (*ENGINES, "HSDP", "FSDP2 checkpointed")),
     *((engine, "full", 2) for engine in ("DDP", "FSDP2")),
 ]
-SKIPPING = ("DDP find_unused_parameters", "FSDP2")
+SKIPPING = ("DDP", "FSDP2")
 SAVING = ("freeze", "branch_drop")
-VIEWS = "DDP find_unused_parameters gradient_as_bucket_view"
+VIEWS = ("DDP gradient_as_bucket_view", "DDP find_unused_parameters gradient_as_bucket_view")
 APPLIED = [
     *((engine, rule, 1) for engine in ENGINES for rule in RULES),
     *((engine, rule, 2) for engine in SKIPPING for rule in ("magnitude", "branch_drop")),
     *((f"FSDP2 {how}", rule, 1) for how in ("by layer", "checkpointed") for rule in SAVING),
-    *((VIEWS, rule, 1) for rule in (*SAVING, "stale")),
+    *((engine, rule, 1) for engine in VIEWS for rule in (*SAVING, "stale")),
+    *(
+        (engine, rule, 2)
+        for engine in ("DDP", VIEWS[0])
+        for rule in ("freeze", "freeze with flags")
+    ),
+    (VIEWS[0], "branch_drop", 2),
     ("HSDP", "magnitude", 1),
 ]
 # The order matters: after a run that some rank sat out, the next must still come together.

@@ -19,13 +19,11 @@ from tests.ranks import scenarios
 from tests.ranks.launch import ROOT, torchrun
 from tests.reference import Reference, assert_matches
 
-UNUSED = "find_unused_parameters=True"
-MASKS = ("freeze", "periodic", "stale", "magnitude", "fisher", "branch_drop")
+MASKS = ("freeze", "freeze with flags", "periodic", "stale", "magnitude", "fisher", "branch_drop")
 REPEATS = ("highway in depth", "min_cosine")
 #: By engine and rule, the setting that a refusal has to name.
 REFUSED = {
-    **{("DDP", rule): UNUSED for rule in MASKS},
-    **{("DDP static_graph", rule): UNUSED for rule in (*MASKS, *REPEATS)},
+    **{("DDP static_graph", rule): "remove static_graph=True" for rule in (*MASKS, *REPEATS)},
     **{("FSDP2", rule): "use DDP, or k: exact" for rule in REPEATS},
     ("FSDP2", "stale"): "fill: none",
 }

@@ -29,7 +29,7 @@ def lightning(model):
     L.Trainer(
         accelerator="cpu",
         devices=2,
-        strategy="ddp_find_unused_parameters_true",
+        strategy="ddp",
         max_steps=12,
         barebones=True,
         callbacks=[GradsiftCallback(POLICY)],
@@ -48,7 +48,7 @@ def transformers(model):
         gradient_accumulation_steps=2,
         use_cpu=True,
         ddp_backend="gloo",
-        ddp_find_unused_parameters=True,
+        ddp_find_unused_parameters=False,
         report_to="none",
     )
     data = [{"input_ids": ids, "labels": ids} for ids in zoo.tokens()[0]]

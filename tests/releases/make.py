@@ -15,6 +15,7 @@ from tests.releases import subject
 
 RULES = [
     {"kind": "freeze", "layers": ["stem"], "after": "70%", "reason": "It has settled."},
+    {"kind": "freeze", "layers": ["attention.out_proj"], "after": 16, "clear_flags": True},
     {"kind": "periodic", "layers": ["blocks.*.up"], "skip_every": 3, "fill": "stale", "until": 19},
     {"kind": "magnitude", "exclude": ["head"], "threshold": 0.5, "after": 0.25},
     {"kind": "fisher", "layers": ["attention"], "fraction": 0.2, "update_every": 3},

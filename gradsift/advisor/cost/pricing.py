@@ -86,18 +86,22 @@ def saved_ms(plans: Sequence[StepPlan], model: Model, graph: Graph) -> Floats:
     """
     always, width = (1 << len(plans)) - 1, len(model.parameters)
     trains = _bits(~flags([plan.skipped for plan in plans], width))
+    cleared = [plan.skipped if model.engine == "FSDP2" else plan.cleared for plan in plans]
+    requires = _bits(~flags(cleared, width))
     names = (branch.name for branch in model.branches or ())
     kept = dict(zip(names, _bits(~dropped_flags(plans, model)), strict=True))
 
     nodes = graph.nodes
-    needed = [0] * len(nodes)
+    # Whether the backward pass needs each node, and whether the forward pass records it.
+    needed, recorded = [0] * len(nodes), [0] * len(nodes)
     for index, node in reversed(list(enumerate(nodes))):
         if node.parameter is not None:
-            needed[index] = trains[node.parameter]
+            needed[index], recorded[index] = trains[node.parameter], requires[node.parameter]
         elif not node.inputs:
-            needed[index] = always  # An input that asks for a gradient of its own.
+            needed[index] = recorded[index] = always  # An input that asks for its own gradient.
         for below in node.inputs:
             needed[index] |= needed[below]
+            recorded[index] |= recorded[below]
         if node.branch is not None:
             needed[index] &= kept.get(node.branch, always)
 
@@ -114,8 +118,7 @@ def saved_ms(plans: Sequence[StepPlan], model: Model, graph: Graph) -> Floats:
         for share, below in zip(node.shares, node.inputs, strict=False):
             spent[runs & needed[below]] += node.ms * share
         spent[runs] += node.ms * (1 - sum(node.shares))
-        if node.branch is None:  # A dropped branch is still recorded; a frozen prefix is not.
-            spent[needed[index]] += node.ms * graph.forward_relief
+        spent[recorded[index]] += node.ms * graph.forward_relief
 
     stale = _bits(flags([plan.stale for plan in plans], width))
     elements = sum(model.parameters[number].size for number in updated)

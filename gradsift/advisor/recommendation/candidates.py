@@ -176,7 +176,10 @@ class Candidates:
             reason = f"Freezing these layers saves {stage.saving - before.saving:.0%} of a step."
             after = _unless_warmup(stage.after, guards)
             layers = names_for(self._model, added)
-            yield Freeze(layers=layers, after=after, reason=f"{reason} {why}")
+            clear_flags = self._model.may_clear_flags or None
+            yield Freeze(
+                layers=layers, after=after, clear_flags=clear_flags, reason=f"{reason} {why}"
+            )
 
     def _drops(self, found: SearchResult, guards: Guards) -> Iterator[BranchDrop]:
         def order(name: str) -> Drop:

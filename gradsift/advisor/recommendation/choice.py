@@ -19,7 +19,7 @@ from gradsift.advisor.recommendation.candidates import (
     GoalName,
 )
 from gradsift.advisor.recommendation.highway import MIN_COSINE, HighwayAdvice
-from gradsift.policy import Policy, Truncate
+from gradsift.policy import Policy
 from gradsift.policy.schema import FORMAT, Predicted, Source, from_text
 from gradsift.records import Finding, Graph, RunData
 
@@ -93,10 +93,6 @@ def recommend(
     else:
         quality = _quality(best.policy, data)
         verdict = f"{best.text} should save {best.saving:.0%} of training time. {quality}"
-        if data.model.engine == "DDP" and any(
-            r.action_type is not Truncate for r in best.policy.rules
-        ):
-            verdict += " DDP then needs find_unused_parameters=True."
     return Recommendation(
         policy=_finished(best, verdict, data, limits, probed),
         verdict=verdict,

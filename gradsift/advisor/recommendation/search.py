@@ -66,7 +66,7 @@ class Search:
     def __init__(self, model: Model, graph: Graph, estimates: Estimates) -> None:
         harm, self._prefixes = estimates.harm, estimates.prefixes
         self._branches = [branch.name for branch in model.branches or ()]
-        plans = [StepPlan.skipping(prefix) for prefix in self._prefixes]
+        plans = [StepPlan.skipping(one, cleared=model.may_clear_flags) for one in self._prefixes]
         plans += [StepPlan.dropping(name) for name in self._branches]
         saved = saved_ms(plans, model, graph) / graph.step_ms
         self._freeze_saving, alone = np.split(saved, [len(self._prefixes)])

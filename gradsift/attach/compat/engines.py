@@ -36,10 +36,6 @@ class Parallelism:
         return any(wrapper.static_graph for wrapper in self.wrappers)
 
     @property
-    def finds_unused(self) -> bool:
-        return all(wrapper.find_unused_parameters for wrapper in self.wrappers)
-
-    @property
     def uneven(self) -> bool:
         """Under `Join`, a rank may stop taking steps while the others go on."""
         return any(wrapper._join_config.enable for wrapper in self.wrappers)

@@ -1,6 +1,6 @@
 """Lets a run see calls of a few torch functions, by wrapping them while it is attached.
 
-The wrappers pass arguments and results on untouched.
+The wrappers pass arguments and results on untouched, unless an applied run intercepts the call.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from torch.utils.checkpoint import _CheckpointFrame
 
 from gradsift.attach.compat import engines, locks
 from gradsift.records import Engine
@@ -26,6 +27,8 @@ from gradsift.records import Engine
 Listener = Callable[..., Callable[[], None] | None]
 #: Gets a call's result, and then its arguments.
 ResultListener = Callable[..., None]
+#: Gets the function and then a call's arguments, and makes the call in its own way.
+Interceptor = Callable[..., Any]
 
 _in_use: dict[FunctionPatch, None] = {}
 
@@ -48,6 +51,7 @@ class FunctionPatch:
         self.name = name
         self._listeners: list[Listener] = []
         self._result_listeners: list[ResultListener] = []
+        self._interceptors: list[Interceptor] = []
         # Each wrapper that is still held somewhere, and whether it hides an inherited method.
         self._wrappers: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count(1)
@@ -69,11 +73,17 @@ class FunctionPatch:
             self._result_listeners.append(listener)
             self._install()
 
-    def stop(self, listener: Listener | ResultListener) -> None:
+    def intercept(self, interceptor: Interceptor) -> None:
         with locks.PATCHING:
+            self._interceptors = [*self._interceptors, interceptor]
+            self._install()
+
+    def stop(self, listener: Listener | ResultListener | Interceptor) -> None:
+        with locks.PATCHING:
+            self._interceptors = [one for one in self._interceptors if one != listener]
             self._listeners = [one for one in self._listeners if one != listener]
             self._result_listeners = [one for one in self._result_listeners if one != listener]
-            if not self._listeners and not self._result_listeners:
+            if not self._listeners and not self._result_listeners and not self._interceptors:
                 self._uninstall()
 
     def _uninstall_if_unused(self) -> None:
@@ -113,7 +123,10 @@ class FunctionPatch:
                     for listener in () if silent else tuple(self._listeners):
                         if (ending := listener(*args, **kwargs)) is not None:
                             endings.callback(ending)
-                    result = original(*args, **kwargs)
+                    function = original
+                    for interceptor in () if silent else self._interceptors:
+                        function = functools.partial(interceptor, function)
+                    result = function(*args, **kwargs)
                 for on_result in () if silent else tuple(self._result_listeners):
                     on_result(result, *args, **kwargs)
                 return result
@@ -137,6 +150,14 @@ def reinstall() -> None:
 # Module backward hooks would change gradients' bits and fail on in-place operations, and by the
 # optimizer's hooks the graph is gone.
 BACKWARD = FunctionPatch(torch.autograd, "backward")
+# Both `backward` and `grad` call it, however they were themselves imported.
+ENGINE = FunctionPatch(torch.autograd, "_engine_run_backward")
+# A reentrant checkpoint asks it whether the pass has `inputs`, and raises an error if so.
+CHECKPOINT_VALID = FunctionPatch(torch.autograd, "_is_checkpoint_valid")
+# A non-reentrant checkpoint must recompute under the flags that its forward pass had.
+CHECKPOINT_FRAME = FunctionPatch(_CheckpointFrame, "__init__")
+# A scaler raises an error for an optimizer that has no gradient at all.
+UNSCALE = FunctionPatch(GradScaler, "_unscale_grads_")
 # A graph does not show the hooks on its tensors, nor which of them retain their gradient.
 REGISTER_HOOK = FunctionPatch(Tensor, "register_hook")
 RETAIN_GRAD = FunctionPatch(Tensor, "retain_grad")

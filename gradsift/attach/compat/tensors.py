@@ -37,10 +37,6 @@ def unnested(tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous().values()
 
 
-def detached(value: Any) -> Any:
-    return _pytree.tree_map_only(Tensor, Tensor.detach, value)
-
-
 def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
     """Many L2 norms in one call. The tensors share a device."""
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype))

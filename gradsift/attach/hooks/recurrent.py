@@ -31,7 +31,7 @@ class RecurrenceWatch:
         handle: Callable[[str, Recurrence], tuple[Tensor, ...]],
         declined: Callable[[str, str], None],
     ) -> None:
-        self._modules = dict(zip(target.module_names, target.modules, strict=True))
+        self._target = target
         self._handle = handle
         self._declined = declined
         self._names: dict[int, str] = {}
@@ -45,7 +45,8 @@ class RecurrenceWatch:
 
     def watch(self, layers: Collection[str]) -> None:
         self._leave()
-        self._names = {id(self._modules[name]): name for name in layers}
+        modules, names = self._target.modules, self._target.module_names
+        self._names = {id(modules[names.index(name)]): name for name in layers}
         self._listener.only = self._names
         if layers:
             self._removers.add(self.remove)

@@ -31,6 +31,8 @@ class HookRunner:
         closer: RunCloser,
         on_error: Callable[[Exception], None],
     ) -> None:
+        #: How many calls of `call` are under way.
+        self.depth = 0
         self._error_handler = error_handler
         self._clock = clock
         self._steps = steps
@@ -41,6 +43,7 @@ class HookRunner:
         if self._closer.ended or os.getpid() != self._closer.pid or self._clock.capturing:
             return None
         started = time.perf_counter()
+        self.depth += 1
         try:
             if self._error_handler.error is not None:
                 raise self._error_handler.error
@@ -53,5 +56,6 @@ class HookRunner:
                 self._error_handler.error = error
             return None
         finally:
+            self.depth -= 1
             step = self._steps.current
             step.overhead_s += time.perf_counter() - max(started, step.started.host)

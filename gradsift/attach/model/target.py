@@ -90,7 +90,7 @@ class Target:
         #: The parameter whose device sets the run's clock.
         self.anchor = self.parameters[self.held_by(0)[0]]
         self.parallelism = engines.find_parallelism(
-            self._with_wrappers, self.parameters, list(self._wrappers)
+            self._with_wrappers, self.parameters, list(dict.fromkeys(self._wrappers))
         )
 
     def has_changed(self) -> bool:

@@ -10,6 +10,8 @@ from gradsift.attach.device.clock import Clock
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
+from gradsift.perforate.passes.backward import BackwardPasses
+from gradsift.perforate.passes.forward import ForwardCalls
 from gradsift.perforate.planner import StepPlanner
 from gradsift.perforate.rank_sync import RankSync
 from gradsift.perforate.structure import Structure
@@ -27,6 +29,8 @@ class RunContext:
     clock: Clock
     rank_sync: RankSync
     planner: StepPlanner
+    forward: ForwardCalls
+    backward: BackwardPasses
     #: Warns the user, once for each message, and notes it in the run.
     warn_once: Callable[[str], None]
     #: Only notes it in the run.
@@ -36,8 +40,9 @@ class RunContext:
 class Mechanism:
     """Carries out one type of action. A run has one if any of its rules plans that type.
 
-    In each step the run calls `install`, then `before_backward` for each backward pass,
-    `before_update` for each optimizer, and `after_update`. Each gets the step's whole plan.
+    In each step the run calls `install`, then `before_backward` for each training pass,
+    `before_update` for each optimizer, and `after_update`. Each gets the step's whole plan. A
+    mechanism must leave every other pass as it would be without gradsift.
     """
 
     action_type: ClassVar[type[Action]]
@@ -54,12 +59,15 @@ class Mechanism:
     def set_structure(self, structure: Structure) -> None:
         """The first step has shown the model, or a saved state has."""
 
+    def on_model_changed(self, gone: Sequence[int]) -> None:
+        """These parameters were removed or replaced. `set_structure` and `install` follow."""
+
     def install(self, plan: StepPlan, step: int) -> None:
         """Get ready for a step. It lasts until the next call, so that recomputation agrees."""
         raise NotImplementedError
 
     def before_backward(self, plan: StepPlan, backward: Backward) -> Callable[[], None] | None:
-        """An outermost backward pass is about to start. The result is called when it ends."""
+        """An outermost training pass is about to start. The result is called when it ends."""
         return None
 
     def before_update(self, plan: StepPlan, optimizer: int, step: int) -> None:
@@ -81,21 +89,9 @@ class Mechanism:
         self.install(StepPlan(), 0)
 
 
-def ddp_problems_with_unused_parameters(target: Target) -> Iterable[str]:
-    """What DDP has against a step in which some parameters get no gradient."""
-    parallelism = target.parallelism
-    if parallelism is None or parallelism.engine != "DDP":
-        return
-    if parallelism.static_graph:
-        yield STATIC_GRAPH
-    elif not parallelism.finds_unused:
+def static_graph_problems(target: Target) -> Iterable[str]:
+    if target.parallelism is not None and target.parallelism.static_graph:
         yield (
-            "DDP waits for a gradient from every parameter; "
-            "wrap the model with find_unused_parameters=True"
+            "DDP's static_graph allows neither skipping nor extra backward passes; "
+            "remove static_graph=True"
         )
-
-
-STATIC_GRAPH = (
-    "DDP's static_graph allows neither skipping nor extra backward passes; "
-    "wrap the model with find_unused_parameters=True in its place"
-)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Literal, Self
 
+from pydantic import StrictBool
+
 from gradsift.policy.actions import SkipParameters, union
 from gradsift.policy.rules.base import ResolvedRule, Rule
 from gradsift.policy.rules.context import ProfileFacts
@@ -15,14 +17,19 @@ class Freeze(Rule):
     """The layers get no gradient, and the optimizer leaves them alone."""
 
     summary = "Stops training these layers."
+    works_compiled = True
 
     kind: Literal["freeze"] = "freeze"
+    #: Whether `requires_grad` is cleared while the model runs. By default, if it starts at step 0.
+    clear_flags: StrictBool | None = None
 
     def describe(self) -> str:
         return "it is frozen"
 
     def actions(self, resolved: ResolvedRule) -> list[SkipParameters]:
-        return [SkipParameters(self.kind, resolved.targets.parameters)]
+        frozen = resolved.targets.parameters
+        clears = resolved.start == 0 if self.clear_flags is None else self.clear_flags
+        return [SkipParameters(self.kind, frozen, cleared=frozen if clears else frozenset())]
 
     @classmethod
     def model_problems(cls, rules: Sequence[ResolvedRule]) -> Iterator[str]:

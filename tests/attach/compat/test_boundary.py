@@ -94,7 +94,7 @@ def patching(tree):
 def test_nothing_outside_compat_patches_torch_or_uses_a_private_part():
     found = {}
     for path, tree in SOURCES.items():
-        if path.parent != COMPAT:
+        if COMPAT not in path.parents:
             named = set() if path == NAMES_NODES else node_names(tree)
             found[str(path.relative_to(PACKAGE))] = private_names(tree) | patching(tree) | named
     assert {path: names for path, names in found.items() if names} == {}
@@ -127,7 +127,7 @@ def test_each_private_name_and_each_patch_in_compat_is_named_by_a_test():
     named = set(re.findall(r"\w+", " ".join(path.read_text("utf-8") for path in tests)))
     used = {name for name in vars(patches) if name.isupper()}
     for path, tree in SOURCES.items():
-        if path.parent == COMPAT:
+        if COMPAT in path.parents:
             used |= private_names(tree) | node_names(tree)
     assert len(used) > 50
     assert used - named == set()

@@ -14,13 +14,11 @@ def test_a_view_has_its_base():
     assert tensors.view_base(x.view(2, 2)) is x and tensors.view_base(x) is None
 
 
-@uses("_pytree.tree_leaves", "_pytree.tree_map_only")
-def test_tensors_are_found_and_detached_in_any_nesting():
+@uses("_pytree.tree_leaves")
+def test_tensors_are_found_in_any_nesting():
     x = torch.ones(1, requires_grad=True)
     nested = {"a": (x, None), "b": [3]}
     assert [one is x for one in tensors.tensors_in(nested)] == [True]
-    detached = tensors.detached(nested)
-    assert detached == nested and not detached["a"][0].requires_grad
 
 
 @uses("_subclasses.fake_tensor.FakeTensor")

@@ -16,7 +16,7 @@ from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 from gradsift.errors import PolicyError
 from gradsift.highway.passes import Passes
-from gradsift.perforate.mechanisms.base import STATIC_GRAPH, Done, Mechanism, RunContext
+from gradsift.perforate.mechanisms.base import Done, Mechanism, RunContext, static_graph_problems
 from gradsift.perforate.mechanisms.truncate.adaptive_k import AdaptiveK
 from gradsift.perforate.mechanisms.truncate.recurrent import RecurrentTruncation
 from gradsift.perforate.mechanisms.truncate.residual import ResidualTruncation
@@ -47,8 +47,7 @@ class TruncateMechanism(Mechanism):
         if target.sharded:
             yield f"{_REPEATS}, and FSDP2 frees the weights after one; use DDP, or k: exact"
             return
-        if target.parallelism.static_graph:
-            yield STATIC_GRAPH
+        yield from static_graph_problems(target)
         if checked and any(isinstance(one, torch.nn.SyncBatchNorm) for one in target.modules):
             yield (
                 "min_cosine's extra passes differ by rank, and would hang SyncBatchNorm; "
@@ -75,19 +74,13 @@ class TruncateMechanism(Mechanism):
         if (seen := tracer.add_pass(backward.roots)) is None:
             return None
         try:
-            if not backward.plain:
-                self._context.warn_once(
-                    "A backward pass with create_graph= or inputs= cannot be repeated, so in it "
-                    "residual connections get the exact gradient and min_cosine is not checked."
-                )
-                return None
             if any(node_names.is_reentrant_checkpoint(op.name) for op in seen.ops):
                 raise PolicyError(
                     f"The policy cannot be applied: {_REPEATS}, which a reentrant checkpoint "
                     "forbids. Checkpoint with use_reentrant=False."
                 )
-            passes = Passes(backward, seen)
-            with passes.unseen(activations), self._buffers_kept():
+            passes = Passes(backward, seen, self._context.planner.schedule.untrained(plan))
+            with passes.unseen(activations), self._context.backward.own(), self._buffers_kept():
                 for action in [one for one in self._adaptive_k.due if one.along == "time"]:
                     self._recurrent.check(action, passes)
                 return None if self._residual is None else self._residual.prepare(passes, tracer)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from gradsift.attach.compat.backward.engine import is_transformed
 from gradsift.attach.compat.recurrent import Recurrence
 from gradsift.attach.hooks.recurrent import RecurrenceWatch
 from gradsift.highway import recurrent
@@ -31,7 +32,7 @@ class RecurrentTruncation:
     def install(self, actions: Sequence[Truncate]) -> None:
         self._levels, self._lengths = {}, {}
         for action in actions:
-            level = recurrent.MutableLevel(self._adaptive_k.level(action))
+            level = recurrent.MutableLevel(self._adaptive_k.level(action), self._in_training_pass)
             self._levels |= dict.fromkeys(action.modules, level)
         self._watch.watch(self._levels)
 
@@ -61,12 +62,19 @@ class RecurrentTruncation:
             if target.gradients(target.parameters_in([layer])):
                 self._on_declined(layer, "its call bypasses module hooks or torch's own forward")
 
+    def _in_training_pass(self) -> bool:
+        return self._context.backward.in_training_pass
+
     def _on_call(self, layer: str, call: Recurrence) -> tuple[Tensor, ...]:
+        if is_transformed():
+            return call.native()
         self._ever_called.add(layer)
         self._lengths[layer] = max(call.length, self._lengths.get(layer, 0))
         return recurrent.run(call, self._levels[layer])
 
     def _on_declined(self, layer: str, why: str) -> None:
+        if is_transformed():
+            return
         self._ever_called.add(layer)
         self._context.warn_once(
             f"{label(layer)} uses PyTorch's own backward pass, not Highway-BP, because {why}."

@@ -1,0 +1,1 @@
+"""The private APIs by which a policy changes a backward pass."""
