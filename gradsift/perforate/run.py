@@ -7,8 +7,6 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-from torch.optim import Optimizer
-
 from gradsift.advisor.analysis.savings import Savings
 from gradsift.attach.compat import autograd
 from gradsift.attach.distributed.channel import RankChannel
@@ -18,7 +16,7 @@ from gradsift.attach.lifecycle.opening import AnyWriter, open_run
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.lifecycle.run import Run
 from gradsift.attach.model.target import Modules, Optimizers, Target
-from gradsift.errors import GradsiftError, say, warn, whole_number
+from gradsift.errors import GradsiftError, say, whole_number
 from gradsift.perforate import limits, state
 from gradsift.perforate.mechanisms import mechanisms_for
 from gradsift.perforate.mechanisms.base import RunContext
@@ -26,6 +24,7 @@ from gradsift.perforate.passes.backward import BackwardPasses
 from gradsift.perforate.passes.forward import ForwardCalls
 from gradsift.perforate.planner import StepPlanner
 from gradsift.perforate.rank_sync import RankSync
+from gradsift.perforate.run_warnings import RunWarnings
 from gradsift.perforate.scaler import ScalerSupport
 from gradsift.perforate.skip_recorder import SkipRecorder
 from gradsift.perforate.structure import Structure
@@ -36,10 +35,6 @@ from gradsift.store import Location
 
 # The plan of an update whose gradients came from no training pass.
 _NO_TRAINING_PASS = StepPlan()
-_NOTHING_SKIPPED = (
-    "The loop calls backward() with inputs= or create_graph=True. A policy changes only plain "
-    "calls of backward(), so nothing is skipped in those steps."
-)
 
 
 def apply(
@@ -79,11 +74,6 @@ def apply(
     return AppliedRun(target, writer, channel, policy, total_steps or 0, start_step)
 
 
-def _has_stepped(optimizer: Optimizer) -> bool:
-    # Adagrad fills its state at once, with a step count of zero.
-    return any(entry and float(entry.get("step", 1)) for entry in optimizer.state.values())
-
-
 class AppliedRun(Run):
     """A run under a policy. It hands the planner's plan for each step to the mechanisms."""
 
@@ -105,13 +95,13 @@ class AppliedRun(Run):
         self._policy = policy
         self._resumed = start_step > 0
         self._begun = False
-        self._warned: set[str] = set()
+        self._warnings = RunWarnings(writer.note)
         self._model = target.describe()
         self._skip_recorder = SkipRecorder(self._model)
         self._structure: Structure | None = None
         self._graph_tracer = GraphTracer(target) if policy.rules else None
         self._planner = StepPlanner(
-            target, self._clock, self._rank_sync, policy, total_steps, self._warn_once
+            target, self._clock, self._rank_sync, policy, total_steps, self._warnings.once
         )
         self._passes = BackwardPasses()
         self._scaler_support = ScalerSupport(target, lambda: not self._latest_plan.exact)
@@ -122,7 +112,7 @@ class AppliedRun(Run):
             self._planner,
             ForwardCalls(target),
             self._passes,
-            self._warn_once,
+            self._warnings.once,
             writer.note,
         )
         self._mechanisms = [
@@ -336,7 +326,7 @@ class AppliedRun(Run):
         self._skip_recorder = SkipRecorder(structure.model)
         self._writer.put(structure.model)
         for caution in self._planner.schedule.resolved.cautions():
-            self._warn_once(caution)
+            self._warnings.once(caution)
         for mechanism in self._mechanisms:
             mechanism.set_structure(structure)
 
@@ -346,27 +336,9 @@ class AppliedRun(Run):
             graph_tracer.remove()
 
     def _warn_of_loop(self, optimizer: int, step: int) -> None:
-        """Of the ways in which the loop is not the one that the policy was planned for."""
         if self._latest_plan is _NO_TRAINING_PASS:
-            self._warn_once(_NOTHING_SKIPPED)
-        if optimizer == 0 and 0 < self._total_steps <= step:
-            self._warn_once(
-                f"The run has gone past total_steps={self._total_steps}, so the policy's rules "
-                "began earlier in it than they were meant to. Pass the "
-                "number of optimizer steps in the whole run as total_steps."
-            )
-        if (
-            not self._begun
-            and not self._resumed
-            and any(map(_has_stepped, self._target.optimizers))
-        ):
-            self._warn_once(
-                "The optimizer has already taken steps, but the policy starts again from step 0. "
-                "To resume, pass start_step= or call run.load_state_dict()."
-            )
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            self._writer.note(message)
-            warn(message)
+            self._warnings.of_no_training_pass()
+        if optimizer == 0:
+            self._warnings.if_past_the_end(step, self._total_steps)
+        if not self._begun and not self._resumed:
+            self._warnings.if_already_trained(self._target.optimizers)

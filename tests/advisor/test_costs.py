@@ -6,7 +6,6 @@ import time
 import numpy as np
 import pytest
 import torch
-from torch.profiler import profile
 
 import gradsift
 from gradsift.advisor.cost.pricing import predict, saved_ms

@@ -128,7 +128,7 @@ def test_a_rule_works_as_in_one_process_or_is_refused_on_every_rank(job_of, engi
         assert first["risen"][1] > 0
         return
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gradsift.perforate.run.warn", lambda _: None)
+        patch.setattr("gradsift.perforate.run_warnings.warn", lambda _: None)
         alone = scenarios.applied(None, rule, micro, "one.db")
     np.testing.assert_allclose(first["weights"], alone["weights"], rtol=0, atol=1e-11)
     assert first["trained"] == alone["trained"]
