@@ -11,7 +11,7 @@ from gradsift.advisor.analysis.savings import Savings
 from gradsift.attach.compat import autograd
 from gradsift.attach.distributed.channel import RankChannel
 from gradsift.attach.graph.ops import Backward
-from gradsift.attach.graph.tracer import GraphTracer
+from gradsift.attach.graph.structure_step import StructureStep
 from gradsift.attach.lifecycle.opening import AnyWriter, open_run
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.lifecycle.run import Run
@@ -99,7 +99,7 @@ class AppliedRun(Run):
         self._model = target.describe()
         self._skip_recorder = SkipRecorder(self._model)
         self._structure: Structure | None = None
-        self._graph_tracer = GraphTracer(target) if policy.rules else None
+        self._first_step = StructureStep(target, bounded=False) if policy.rules else None
         self._planner = StepPlanner(
             target, self._clock, self._rank_sync, policy, total_steps, self._warnings.once
         )
@@ -174,8 +174,8 @@ class AppliedRun(Run):
         if self._target.parallelism and self._target.parallelism.meets_in_forward:
             self._ranks.join()  # Now, as FSDP2 hangs in a pass that ranks disagree about.
         with contextlib.ExitStack() as endings:
-            if self._graph_tracer and (seen := self._graph_tracer.add_pass(backward.roots)):
-                endings.callback(seen.release)
+            if self._first_step and (release := self._first_step.on_backward(backward.roots)):
+                endings.callback(release)
             if backward.plain and self._passes.may_train:
                 self._passes.begin_training()
                 endings.callback(self._passes.end_training)
@@ -215,9 +215,9 @@ class AppliedRun(Run):
             self._planner.set_model(self._model)
             self._skip_recorder = SkipRecorder(self._model)
             self._writer.put(self._model)
-            if self._graph_tracer is not None and not self._graph_tracer.calls.calls:
-                self._stop_graph_tracer()
-                self._graph_tracer = GraphTracer(target)
+            if self._first_step is not None and not self._first_step.calls.calls:
+                self._stop_tracing()
+                self._first_step = StructureStep(target, bounded=False)
         self._next_plan = self._planner.plan(step)
         self._install(step)
 
@@ -239,8 +239,8 @@ class AppliedRun(Run):
     def _before_update(self, optimizer: int, pending: PendingStep) -> None:
         if self._policy.rules and (problems := limits.distributed_problems(self._target)):
             self._planner.schedule.resolved.raise_problems(problems)
-        if self._graph_tracer is not None:
-            self._finish_graph_tracer(self._graph_tracer)
+        if self._first_step is not None:
+            self._finish_first_step(self._first_step)
         if self._policy.rules:
             self._warn_of_loop(optimizer, pending.step)
         self._begun, self._trained_since_update = True, False
@@ -283,7 +283,7 @@ class AppliedRun(Run):
 
     def _detach(self) -> None:
         self._attached.remove(self)
-        self._stop_graph_tracer()
+        self._stop_tracing()
         self._remove_mechanisms()
 
     def _install(self, step: int) -> None:
@@ -301,27 +301,23 @@ class AppliedRun(Run):
         for mechanism in self._mechanisms:
             mechanism.remove()
 
-    def _finish_graph_tracer(self, graph_tracer: GraphTracer) -> None:
+    def _finish_first_step(self, first_step: StructureStep) -> None:
         problems = [*limits.compiled_problems(self._target, self._policy)]
-        if not self._steps.backward_passes or not (graph_tracer.passes or self._target.compiled):
+        traced = first_step.graph_tracer.passes or self._target.compiled
+        if not self._steps.backward_passes or not traced:
             problems.append(limits.NO_GRAPH)
         if problems:
             self._planner.schedule.resolved.raise_problems(problems)
-        model, feeding = graph_tracer.model(), frozenset(graph_tracer.feeding_checkpoints())
-        if self._target.compiled and self._passes.any_nested:  # Its graph cannot be read.
-            feeding = frozenset(range(len(model.parameters)))
+        own = Structure.of(first_step, any_nested=self._passes.any_nested)
         # A model's path may depend on its batch.
-        seen = self._rank_sync.all_gather(Structure(model, feeding))
-        self._set_structure(
-            Structure(
-                seen[0].model, frozenset[int]().union(*(one.before_checkpoints for one in seen))
-            )
-        )
+        seen = self._rank_sync.all_gather(own)
+        feeding = frozenset[int]().union(*(one.before_checkpoints for one in seen))
+        self._set_structure(Structure(seen[0].model, feeding))
         self._steps.current.columns["traced"] = True
 
     def _set_structure(self, structure: Structure) -> None:
         self._planner.set_model(structure.model)
-        self._stop_graph_tracer()
+        self._stop_tracing()
         self._structure, self._model = structure, structure.model
         self._skip_recorder = SkipRecorder(structure.model)
         self._writer.put(structure.model)
@@ -330,10 +326,10 @@ class AppliedRun(Run):
         for mechanism in self._mechanisms:
             mechanism.set_structure(structure)
 
-    def _stop_graph_tracer(self) -> None:
-        graph_tracer, self._graph_tracer = self._graph_tracer, None
-        if graph_tracer is not None:
-            graph_tracer.remove()
+    def _stop_tracing(self) -> None:
+        first_step, self._first_step = self._first_step, None
+        if first_step is not None:
+            first_step.remove()
 
     def _warn_of_loop(self, optimizer: int, step: int) -> None:
         if self._latest_plan is _NO_TRAINING_PASS:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from gradsift.attach.graph.structure_step import StructureStep
 from gradsift.attach.model.target import Target
 from gradsift.records import Branch, Model
 
@@ -15,6 +16,15 @@ class Structure:
     model: Model
     #: Parameters that must go on requiring a gradient, as they feed a reentrant checkpoint.
     before_checkpoints: frozenset[int] = frozenset()
+
+    @classmethod
+    def of(cls, step: StructureStep, *, any_nested: bool) -> Structure:
+        """`any_nested` says whether a backward pass had another inside it."""
+        model, tracer = step.model(), step.graph_tracer
+        if any_nested and (step.selector.left_out or not tracer.reentrant):
+            # That pass was compiled or not traced, so any parameter may feed its checkpoint.
+            return cls(model, frozenset(range(len(model.parameters))))
+        return cls(model, frozenset(tracer.feeding_checkpoints()))
 
     def following(self, target: Target) -> Structure:
         """For a model that has changed. Its new layers come last, and add no residual branch."""

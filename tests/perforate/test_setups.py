@@ -210,3 +210,40 @@ def test_two_threads_each_keep_to_their_own_policy(rule, policy):
     for thread in threads:
         thread.join()
     assert [everything(*pair) for pair in together] == [everything(*pair) for pair in alone]
+
+
+def test_the_first_step_reads_two_micro_batches_of_any_size(policy, monkeypatch):
+    monkeypatch.setattr("gradsift.attach.graph.calls.MOST_CALLS", 3)
+    monkeypatch.setattr("gradsift.attach.graph.structure_step.MOST_NODES", 3)
+    model, optimizer = start()
+    with gradsift.apply(model, optimizer, policy(RULES["branch_drop"])) as run:
+        for _ in range(20):
+            model(X).sum().backward()
+        assert len(run._first_step.graph_tracer.passes) == 2
+        optimizer.step()
+        step(model, optimizer)
+    assert all(parameter.grad is None for parameter in model.branches.parameters())
+
+
+@pytest.mark.parametrize("rule", ["freeze", "freeze with flags", "branch_drop"])
+def test_optimizers_inside_backward_skip_and_thaw_as_one_outside_does(rule, policy):
+    chosen = policy(RULES[rule] | {"until": 4})
+    model, optimizer = start()
+    with gradsift.apply(model, optimizer, chosen):
+        for _ in range(6):
+            step(model, optimizer)
+    expected = everything(model)
+
+    def update(parameter):
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    model, _ = start()
+    optimizers = {one: torch.optim.AdamW([one], 1e-2) for one in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(update)
+    with gradsift.apply(model, list(optimizers.values()), chosen):
+        for _ in range(6):
+            model(X).square().mean().backward()
+    assert everything(model) == expected
+    assert gradsift.load().steps == 6

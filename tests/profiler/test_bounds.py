@@ -61,7 +61,7 @@ def test_the_kernels_of_repeated_passes_are_counted_as_if_all_were_traced(monkey
         return {(k.layer, k.kernel): (k.calls, k.flops, k.bytes) for k in accumulate(6, 2).kernels}
 
     ours = counts()
-    monkeypatch.setattr("gradsift.profiler.timing.pass_selector._OF_A_KIND", 6)
+    monkeypatch.setattr("gradsift.attach.graph.pass_selector._OF_A_KIND", 6)
     assert ours == counts()
     assert ours["head", "aten::mm"][0] == 2 * 6
 
@@ -135,7 +135,7 @@ def test_passes_of_too_many_kinds_are_unplaced_and_noted(monkeypatch):
     ("limit", "said", "timed"),
     [
         ("profiler.kernels.kernel_step.MOST_NODES", "Kernel timings leave out", True),
-        ("profiler.timing.structure_step.MOST_NODES", "has over 15 operations", False),
+        ("attach.graph.structure_step.MOST_NODES", "has over 15 operations", False),
         ("attach.graph.calls.MOST_CALLS", "module calls", False),
     ],
 )

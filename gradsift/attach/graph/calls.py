@@ -39,7 +39,10 @@ class Call:
 class ModuleCalls:
     """Records module calls until `remove`, and tells which module made each autograd node."""
 
-    def __init__(self, target: Target, timeline: Timeline | None = None) -> None:
+    def __init__(
+        self, target: Target, timeline: Timeline | None = None, *, bounded: bool = True
+    ) -> None:
+        self._bounded = bounded
         self.calls: list[Call] = []
         #: There were too many calls to keep, so it has stopped and forgotten them.
         self.overflowed = False
@@ -100,7 +103,7 @@ class ModuleCalls:
     def _enter(self, module: int, _: None) -> None:
         if not self._stack and not autograd.in_training_pass():
             return
-        if len(self.calls) >= MOST_CALLS:
+        if self._bounded and len(self.calls) >= MOST_CALLS:
             self.remove()
             self.overflowed, self.calls = True, []
             return

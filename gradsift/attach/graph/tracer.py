@@ -45,8 +45,10 @@ class Pass:
 class GraphTracer:
     """Watches from now until `remove`. Its owner calls `add_pass` before each backward pass."""
 
-    def __init__(self, target: Target, timeline: Timeline | None = None) -> None:
-        self.calls = ModuleCalls(target, timeline)
+    def __init__(
+        self, target: Target, timeline: Timeline | None = None, *, bounded: bool = True
+    ) -> None:
+        self.calls = ModuleCalls(target, timeline, bounded=bounded)
         self.passes: list[Pass] = []
         self._target = target
         self._layers = {

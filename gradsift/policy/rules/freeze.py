@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Literal, Self
 
-from pydantic import StrictBool
-
 from gradsift.policy.actions import SkipParameters, union
 from gradsift.policy.rules.base import ResolvedRule, Rule
 from gradsift.policy.rules.context import ProfileFacts
@@ -21,7 +19,7 @@ class Freeze(Rule):
 
     kind: Literal["freeze"] = "freeze"
     #: Whether `requires_grad` is cleared while the model runs. By default, if it starts at step 0.
-    clear_flags: StrictBool | None = None
+    clear_flags: bool | None = None
 
     def describe(self) -> str:
         return "it is frozen"

@@ -16,10 +16,10 @@ from gradsift.attach.compat import autograd, kineto, node_names
 from gradsift.attach.compat.kineto import NODE_PREFIX, Event
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.graph.calls import ModuleCalls
+from gradsift.attach.graph.pass_selector import PassSelector
 from gradsift.attach.model.target import Target
 from gradsift.profiler.kernels.flops import work
 from gradsift.profiler.timing import products
-from gradsift.profiler.timing.pass_selector import PassSelector
 from gradsift.records import Kernel
 
 # Torch's profiler records about ten events for each node, with their shapes.

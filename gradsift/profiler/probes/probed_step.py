@@ -13,6 +13,7 @@ from gradsift.attach.compat import autograd
 from gradsift.attach.compat.recurrent import Recurrence
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.graph.ops import Backward
+from gradsift.attach.graph.pass_selector import MOST_NODES, PassSelector
 from gradsift.attach.graph.tracer import GraphTracer
 from gradsift.attach.hooks.activations import ActivationWatch
 from gradsift.attach.hooks.errors import reraise_if_users
@@ -26,7 +27,6 @@ from gradsift.highway.replay import RecordedCall, observe
 from gradsift.profiler.probes import safety
 from gradsift.profiler.probes.recurrent_timing import time_recurrent_calls
 from gradsift.profiler.probes.sweeps import SweepLimit, Sweeps
-from gradsift.profiler.timing.pass_selector import MOST_NODES, PassSelector
 from gradsift.records import Model, Probe, label
 
 # A decoder that is called once for each token has nothing to run in parallel.

@@ -9,14 +9,14 @@ from torch import Tensor
 from gradsift.attach.compat import autograd
 from gradsift.attach.device.clock import Clock, Timeline
 from gradsift.attach.graph.calls import MOST_CALLS
+from gradsift.attach.graph.pass_selector import MOST_PASSES
+from gradsift.attach.graph.structure_step import StructureStep
 from gradsift.attach.lifecycle.opening import AnyWriter
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 from gradsift.profiler.kernels.kernel_step import KernelStep
 from gradsift.profiler.plan import Tracing
-from gradsift.profiler.timing.pass_selector import MOST_PASSES
 from gradsift.profiler.timing.products import ProductTimes
-from gradsift.profiler.timing.structure_step import StructureStep
 from gradsift.profiler.timing.timed_step import TimedPass, TimedStep
 from gradsift.profiler.timing.typical_step import StepTimes, TypicalStep
 from gradsift.records import Model

@@ -15,11 +15,11 @@ from gradsift.attach.device.clock import Clock, Stamp, Timeline
 from gradsift.attach.device.tensors import Sampler
 from gradsift.attach.graph.calls import FORWARD, RECOMPUTE
 from gradsift.attach.graph.ops import Op
+from gradsift.attach.graph.pass_selector import MOST_NODES, PassSelector
 from gradsift.attach.graph.tracer import GraphTracer, Pass
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 from gradsift.profiler.timing.branch_effects import BranchEffects
-from gradsift.profiler.timing.pass_selector import MOST_NODES, PassSelector
 from gradsift.profiler.timing.products import ProductTimes
 
 # Inside `backward()`, but in no node.

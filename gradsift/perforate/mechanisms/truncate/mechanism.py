@@ -65,7 +65,8 @@ class TruncateMechanism(Mechanism):
             if action.along == "depth" and not action.exact:
                 self._residual = ResidualTruncation(action, self._adaptive_k)
         if self._residual is not None or self._adaptive_k.due:
-            self._watchers = GraphTracer(self._target), ActivationWatch(self._target.error_handler)
+            tracer = GraphTracer(self._target, bounded=False)
+            self._watchers = tracer, ActivationWatch(self._target.error_handler)
 
     def before_backward(self, plan: StepPlan, backward: Backward) -> Callable[[], None] | None:
         if self._watchers is None or (self._residual is None and not self._adaptive_k.due):

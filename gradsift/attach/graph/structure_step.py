@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable
 
 from torch import Tensor
 
+from gradsift.attach.graph.pass_selector import MOST_NODES, PassSelector
 from gradsift.attach.graph.tracer import GraphTracer
 from gradsift.attach.model.target import Target
-from gradsift.profiler.timing.pass_selector import MOST_NODES, PassSelector
 from gradsift.records import Model
 
 
 class StructureStep:
-    """Reads the graphs of the passes that its selector takes."""
+    """Reads the graphs of the passes that its selector takes.
 
-    def __init__(self, target: Target) -> None:
-        self.graph_tracer = GraphTracer(target)
+    A profile gives up on a very large graph. A policy cannot, so it sets no bound on their size.
+    """
+
+    def __init__(self, target: Target, *, bounded: bool = True) -> None:
+        self.graph_tracer = GraphTracer(target, bounded=bounded)
         self.calls = self.graph_tracer.calls
-        self.selector = PassSelector(target, MOST_NODES)
+        self.selector = PassSelector(target, MOST_NODES if bounded else sys.maxsize)
 
     def remove(self) -> None:
         self.graph_tracer.remove()
