@@ -138,8 +138,8 @@ def _check(train: object, policies: list[Any], metric: object, mode: object, tar
         )
     if engines.world_size() > 1:
         raise GradsiftError(
-            "gradsift.trial runs in one process. For a torchrun job, use the command "
-            "`gradsift trial`."
+            "A trial runs in one process. Under torchrun, apply the policy, an empty one and a "
+            "shorter empty one yourself, then see `gradsift compare --control`."
         )
     if not policies:
         raise GradsiftError("The list of policies is empty. Pass at least one.")
