@@ -74,6 +74,8 @@ class StepPlanner:
         self._unread: list[Callable[[], Norms]] = []
         self._late: list[Norms] = []
         self._guard_state = GuardState()
+        # The guards that stop all skipping, as of their latest reading.
+        self._holding: dict[str, str] = {}
         self._guard_monitor = GuardMonitor(
             target, clock, rank_sync, [one.name for one in model.parameters]
         )
@@ -112,7 +114,7 @@ class StepPlanner:
         if self._target.compiled:
             plan = self._for_compiled_model(plan)
         guards = self._policy.guards
-        if not plan.exact and (holding := self._guard_state.holding(guards)):
+        if not plan.exact and (holding := self._holding):
             self._history.skips = dict(self._skips_before)
             for guard, message in holding.items():
                 self._warn_of_guard(guard, message)
@@ -132,6 +134,7 @@ class StepPlanner:
             first = self.schedule.first_step
             if step % READ_EVERY == 0 or step == first - 1:
                 self._guard_monitor.read(self._guard_state, step, plan, skipping=step >= first)
+                self._holding = self._guard_state.holding(self._policy.guards)
         if wanted := self.schedule.norms_to_read(step) - plan.skipped:
             held = (number for number in self._target.held_by(optimizer) if number in wanted)
             self._read_norms(optimizer, step, self._target.gradients(held))
@@ -149,6 +152,7 @@ class StepPlanner:
     def load_state(self, state: PlannerState) -> None:
         self._history, self._late, self._guard_state = state.history, state.late, state.guard_state
         self._guard_monitor.losses = state.losses
+        self._holding = self._guard_state.holding(self._policy.guards)
 
     def _for_compiled_model(self, plan: StepPlan) -> StepPlan:
         """Only a model that was compiled after its first step can have other rules here."""

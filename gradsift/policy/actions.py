@@ -135,7 +135,7 @@ class StepPlan:
     def dropped(self) -> frozenset[str]:
         return union(action.branches for action in self.of(DropBranches))
 
-    @property
+    @functools.cached_property
     def exact(self) -> bool:
         return all(action.exact for action in self.actions)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -41,8 +42,10 @@ class Schedule:
         self._outside = self._learning.difference(*self._inside.values())
         # Most steps plan the same large skips as the one before.
         self._merged_once = functools.lru_cache(maxsize=32)(_merged)
+        # The latest plan, and the steps for which it is known to hold.
+        self._latest, self._holds_from, self._holds_until = StepPlan(), 0, 0.0
 
-    @property
+    @functools.cached_property
     def skippable(self) -> frozenset[int]:
         """The parameters that any rule may skip."""
         return union(resolved.targets.parameters for resolved in self._rules)
@@ -57,6 +60,40 @@ class Schedule:
 
         With no history, the rules that go by gradient norms skip nothing.
         """
+        if not self._holds_from <= step < self._holds_until:
+            self._latest = self._plan(step, history)
+            self._holds_from, self._holds_until = step, self._next_change(step)
+        return self._latest
+
+    def untrained(self, plan: StepPlan) -> frozenset[int]:
+        """The parameters that get no gradient: those skipped, and those in dropped branches."""
+        return plan.skipped.union(*(self._inside[name] for name in plan.dropped))
+
+    def norms_to_read(self, step: int) -> set[int]:
+        """The parameters whose gradient norms `read_norms` needs from this step."""
+        return {number for one in self._rules for number in one.rule.norms_to_read(one, step)}
+
+    def read_norms(self, step: int, history: History, norms: Mapping[int, float]) -> None:
+        """Take in the norms of the gradients that were computed."""
+        for one in self._rules:
+            if numbers := [n for n in one.rule.norms_to_read(one, step) if n in norms]:
+                one.rule.read_norms(history, numbers, np.array([norms[n] for n in numbers]))
+
+    def gradients_to_keep(self, step: int, history: History) -> set[int]:
+        """The parameters whose gradients from this step may be reused in the next."""
+        context = StepContext(step, history)
+        return {n for one in self._rules for n in one.rule.gradients_to_keep(one, context)}
+
+    def _next_change(self, step: int) -> float:
+        """The first step whose plan may differ from this one's, or this one if it may not recur."""
+        acting = [one.rule for one in self._rules if one.acts(step)]
+        ramping = self._ramp(step) < 1
+        if any(not rule.steady or (ramping and rule.obeys_ramp) for rule in acting):
+            return step
+        edges = (edge for one in self._rules for edge in (one.requested_start, one.start, one.end))
+        return min((edge for edge in edges if edge > step), default=math.inf)
+
+    def _plan(self, step: int, history: History | None) -> StepPlan:
         context = StepContext(
             step, history or History.empty(len(self._sizes)), self._policy.seed, self._ramp(step)
         )
@@ -83,25 +120,6 @@ class Schedule:
         if any(action.stale for action in skips):
             skips = self._stale_where_all_agree(skips, drops)
         return StepPlan((*skips, *drops, *others), frozenset(context.held_by))
-
-    def untrained(self, plan: StepPlan) -> frozenset[int]:
-        """The parameters that get no gradient: those skipped, and those in dropped branches."""
-        return plan.skipped.union(*(self._inside[name] for name in plan.dropped))
-
-    def norms_to_read(self, step: int) -> set[int]:
-        """The parameters whose gradient norms `read_norms` needs from this step."""
-        return {number for one in self._rules for number in one.rule.norms_to_read(one, step)}
-
-    def read_norms(self, step: int, history: History, norms: Mapping[int, float]) -> None:
-        """Take in the norms of the gradients that were computed."""
-        for one in self._rules:
-            if numbers := [n for n in one.rule.norms_to_read(one, step) if n in norms]:
-                one.rule.read_norms(history, numbers, np.array([norms[n] for n in numbers]))
-
-    def gradients_to_keep(self, step: int, history: History) -> set[int]:
-        """The parameters whose gradients from this step may be reused in the next."""
-        context = StepContext(step, history)
-        return {n for one in self._rules for n in one.rule.gradients_to_keep(one, context)}
 
     def _ramp(self, step: int) -> float:
         warmup, ramp = self.resolved.warmup, self.resolved.ramp

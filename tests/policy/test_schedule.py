@@ -3,7 +3,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradsift import GradsiftError, Policy
@@ -153,3 +153,23 @@ def test_a_layer_that_the_loss_does_not_reach_does_not_count_as_training(policy)
     with pytest.raises(GradsiftError, match="nothing would train"):
         Schedule(policy({"kind": "freeze", "exclude": "head"}), model, 2)
     assert 4 not in Schedule(policy({"kind": "periodic", "skip_every": 2}), model, 2).at(1).skipped
+
+
+@settings(max_examples=15)
+@given(points=st.lists(st.integers(2, 30), min_size=6, max_size=6), rate=st.sampled_from([0.5, 1]))
+def test_a_reused_plan_is_the_one_that_a_new_schedule_gives(points, rate):
+    warmup, ramp, start, length, later, span = points
+    rules = [
+        {"kind": "freeze", "layers": "stem", "until": warmup + length},
+        {
+            "kind": "branch_drop",
+            "rate": rate,
+            "after": warmup + start,
+            "until": warmup + start + span,
+        },
+        {"kind": "freeze", "layers": "blocks.1", "after": warmup + later},
+    ]
+    policy = Policy(format=1, rules=rules, guards={"warmup": warmup, "ramp": ramp})
+    schedule = Schedule(policy, MODEL, 100)
+    for step in (*range(95), 3):
+        assert schedule.at(step) == Schedule(policy, MODEL, 100).at(step)

@@ -115,6 +115,11 @@ class Rule(Section):
         return resolved.actions
 
     @property
+    def steady(self) -> bool:
+        """Whether it plans the same in every step after the ramp, so that a plan can be reused."""
+        return False
+
+    @property
     def period(self) -> int | None:
         """If its plan depends on the steps before: after how many steps its pattern repeats."""
         return None

@@ -25,6 +25,10 @@ class BranchDrop(Rule):
     kind: Literal["branch_drop"] = "branch_drop"
     rate: Share = Field(title="Rate")
 
+    @property
+    def steady(self) -> bool:
+        return self.rate == 1
+
     def describe(self) -> str:
         return f"its residual branch is left out of {self.rate:.0%} of the backward passes"
 

@@ -21,6 +21,10 @@ class Freeze(Rule):
     #: Whether `requires_grad` is cleared while the model runs. By default, if it starts at step 0.
     clear_flags: bool | None = None
 
+    @property
+    def steady(self) -> bool:
+        return True
+
     def describe(self) -> str:
         return "it is frozen"
 

@@ -37,6 +37,10 @@ class Highway(Rule):
     def exact(self) -> bool:
         return self.k == "exact"
 
+    @property
+    def steady(self) -> bool:
+        return True
+
     def describe(self) -> str:
         return f"its backward pass is Highway-BP's, with k: {self.k}"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -51,6 +52,7 @@ class SkipParametersMechanism(Mechanism):
         # What was installed last: the skipped and the cleared parameters, and the former by id.
         self._installed: tuple[frozenset[int], frozenset[int]] | None = None
         self._skipped: dict[int, Tensor] = {}
+        self._tensors = functools.lru_cache(maxsize=4)(self._by_id)
         self._walks = self._found_any = True
         context.backward.run_training = self._run_pass
         context.backward.on_other = self._on_other_pass
@@ -74,6 +76,7 @@ class SkipParametersMechanism(Mechanism):
             )
 
     def on_model_changed(self, gone: Sequence[int]) -> None:
+        self._tensors.cache_clear()
         for number in gone:
             self._stale.kept.pop(number, None)
 
@@ -83,7 +86,7 @@ class SkipParametersMechanism(Mechanism):
         if wanted == self._installed:
             return
         self._walks = True
-        self._skipped = self._tensors(plan)
+        self._skipped = self._tensors(plan.skipped)
         # In the first step the gradients are computed and discarded: the model's structure is
         # unknown, and FSDP2 takes what is frozen in its first forward pass to be frozen for good.
         if self._structure is None or (self._target.sharded and not self._has_stepped):
@@ -108,11 +111,11 @@ class SkipParametersMechanism(Mechanism):
 
     def before_update(self, plan: StepPlan, optimizer: int, step: int) -> None:
         self._has_stepped = True
-        if plan.skipped:  # The loop may have added to a gradient, or be inside the backward pass.
+        # The loop may have added to a gradient, or be inside the backward pass.
+        if skipped := self._tensors(plan.skipped):
             for group in self._target.optimizers[optimizer].param_groups:
-                for parameter in group["params"]:
-                    if self._target.parameter_number(parameter) in plan.skipped:
-                        parameter.grad = None
+                for key in skipped.keys() & map(id, group["params"]):
+                    skipped[key].grad = None
         keep = self._context.planner.gradients_to_keep(step)
         self._stale.before_update(optimizer, plan.stale, keep)
 
@@ -157,9 +160,9 @@ class SkipParametersMechanism(Mechanism):
         self._flags.on_other_pass(call)
         self._walks = True
 
-    def _tensors(self, plan: StepPlan) -> dict[int, Tensor]:
+    def _by_id(self, numbers: frozenset[int]) -> dict[int, Tensor]:
         parameters = self._target.parameters
-        return {id(parameters[number]): parameters[number] for number in plan.skipped}
+        return {id(parameters[number]): parameters[number] for number in numbers}
 
     def _any_nested(self) -> bool:
         known = self._structure is not None and bool(self._structure.before_checkpoints)
