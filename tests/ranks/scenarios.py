@@ -33,6 +33,7 @@ RULES = {
     "min_cosine": {"kind": "highway", "layers": "rnn", "k": 0, "min_cosine": 0.9999},
 }
 ENGINES = ("DDP", "DDP find_unused_parameters", "DDP static_graph", "FSDP2")
+CHECKPOINTED = {"DDP checkpointed": "NO_REENTRANT", "DDP reentrant": "REENTRANT"}
 
 
 def policy(rule):
@@ -58,6 +59,12 @@ def build(engine=None, rule=None):
             units = [one for one in model.blocks.modules() if isinstance(one, nn.Linear)]
         for unit in (*units, model):
             fully_shard(unit, mesh=mesh)
+    elif engine in CHECKPOINTED:
+        from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrapping
+
+        kind = wrapping.CheckpointImpl[CHECKPOINTED[engine]]
+        model.blocks = nn.Sequential(*(wrapping.checkpoint_wrapper(b, kind) for b in model.blocks))
+        model = DistributedDataParallel(model)
     elif engine is not None:
         model = DistributedDataParallel(model, **dict.fromkeys(engine.split()[1:], True))
     return model, torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, weight_decay=0.01)
@@ -279,6 +286,11 @@ APPLIED = [
         for rule in ("freeze", "freeze with flags")
     ),
     (VIEWS[0], "branch_drop", 2),
+    *(
+        (engine, rule, 1)
+        for engine in CHECKPOINTED
+        for rule in (*SAVING, "freeze with flags", "periodic")
+    ),
     ("HSDP", "magnitude", 1),
 ]
 # The order matters: after a run that some rank sat out, the next must still come together.

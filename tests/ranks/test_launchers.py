@@ -27,9 +27,21 @@ def test_the_example_applies_a_policy_under_ddp():
     assert said.count("The policy skipped work in 30 of 60 steps") == 1
 
 
-def test_an_unedited_sharded_script_is_profiled_to_its_last_step():
+def write_unedited_script():
     script = EXAMPLE.read_text().replace("import gradsift", "from unittest.mock import MagicMock")
     Path("train.py").write_text(script.replace("gradsift.", "MagicMock()."))
+
+
+def test_an_unedited_ddp_script_takes_a_policy():
+    write_unedited_script()
+    Path("policy.yaml").write_text(FREEZE)
+    options = "--policy", "policy.yaml", "--total-steps", "60"
+    torchrun("-m", "gradsift", "run", *options, "train.py", python=FORKED_PYTHON)
+    assert [skip.step for skip in the_run().skips] == list(range(30, 60))
+
+
+def test_an_unedited_sharded_script_is_profiled_to_its_last_step():
+    write_unedited_script()
     said = torchrun("-m", "gradsift", "run", "train.py", "--fsdp", python=FORKED_PYTHON)
     data = the_run()
     assert (data.model.engine, len(data.series["grad_norm"].steps)) == ("FSDP2", 60)
