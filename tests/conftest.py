@@ -41,6 +41,11 @@ def _patchable():
 
 
 _UNPATCHED = _patchable()
+_SLOWEST_FILES = (
+    *("test_browser.py", "test_engines.py", "test_hooks.py", "test_package.py"),
+    *("test_store_faults.py", "test_findings.py", "test_launchers.py", "test_script.py"),
+    *("test_trials.py", "test_frameworks.py"),
+)
 
 
 def pytest_configure(config):
@@ -50,8 +55,22 @@ def pytest_configure(config):
         config.add_cleanup(stack.close)
 
 
+def pytest_collection_modifyitems(items):
+    """Start the slowest files first, so that neither process is left alone with one at the end."""
+    places = {name: place for place, name in enumerate(_SLOWEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
+
 def pytest_collection_finish():
     """Spare each later walk of the heap the millions of objects that the libraries hold."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """The same for the libraries that a file's tests import as they run."""
+    yield
+    gc.collect()
     gc.freeze()
 
 

@@ -26,12 +26,12 @@ def test_the_quick_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert (site / "gradsift/py.typed").exists()
     assert (site / "gradsift/dashboard/assets/style.css").exists()
     env = os.environ | {"PYTHONPATH": str(site)}
-    assert str(site) in run(sys.executable, "-c", "import gradsift; print(gradsift)", env=env)
+    assert gradsift.__version__ in run(site / "bin/gradsift", "--version", env=env)
+    assert str(site) in run(FORKED_PYTHON, "-c", "import gradsift; print(gradsift)", env=env)
 
     Path("demo-policy-1.yaml").write_text("mine")
-    result = json.loads(
-        run(site / "bin/gradsift", "demo", "--quick", "--no-serve", "--json", env=env)
-    )
+    command = (site / "bin/gradsift", "demo", "--quick", "--no-serve", "--json")
+    result = json.loads(run(FORKED_PYTHON, *command, env=env))
     assert Path("demo-policy-1.yaml").read_text() == "mine"
     assert (
         gradsift.Policy.load(result["policy_file"]).predicted.time_saved
@@ -54,6 +54,7 @@ def test_the_example_runs():
 
 def test_the_trial_example_runs():
     shorter = (ROOT / "examples/trial.py").read_text().replace("STEPS = 150", "STEPS = 25")
+    shorter = shorter.replace("text.held_out.unfold", "text.held_out[:2000].unfold")
     assert "control: " in run(FORKED_PYTHON, "-c", shorter)
 
 

@@ -17,6 +17,7 @@ from gradsift.profiler.statistics import collector
 from gradsift.profiler.timing import branch_effects
 from gradsift.store import list_runs, locate
 from tests import zoo
+from tests.forking import FORKED_PYTHON
 from tests.reference import everything
 
 
@@ -82,16 +83,17 @@ gradsift.profile(model, optimizer)
 for _ in range(3):
     model(torch.ones(2)).sum().backward()
     optimizer.step()
-assert not {"dash", "fastapi", "flask", "plotly", "uvicorn"} & set(sys.modules)
 """
+NO_WEB = 'assert not {"dash", "fastapi", "flask", "plotly", "uvicorn"} & set(sys.modules)'
 KILLED = "while gradsift.load().steps < 3: time.sleep(0.05)\nos.kill(os.getpid(), 9)"
 
 
 @pytest.mark.parametrize(
-    ("ending", "status"), [("", "finished"), ("1/0", "failed"), (KILLED, "lost")]
+    ("ending", "status"), [(NO_WEB, "finished"), ("1/0", "failed"), (KILLED, "lost")]
 )
 def test_without_with_the_run_ends_with_its_process(ending, status):
-    subprocess.run([sys.executable, "-c", SCRIPT + ending], timeout=120, check=not ending)
+    python = sys.executable if ending == NO_WEB else FORKED_PYTHON
+    subprocess.run([python, "-c", SCRIPT + ending], timeout=120, check=ending == NO_WEB)
     assert (gradsift.load().status, gradsift.load().steps) == (status, 3)
 
 
