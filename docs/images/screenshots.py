@@ -1,4 +1,4 @@
-"""Redraws the pictures here from a dashboard that `make demo` is serving on a new database."""
+"""Redraws the pictures here from `gradsift demo --quick`, served on a new database."""
 
 import shutil
 import sys

@@ -92,7 +92,9 @@ def recommend(
         verdict = f"{why} {_instead(diagnose(data, estimates) if findings is None else findings)}"
     else:
         quality = _quality(best.policy, data)
-        verdict = f"{best.text} should save {best.saving:.0%} of training time. {quality}"
+        # Rounded as in the policy file, or the two could show different percentages.
+        saving = round(best.saving, 3)
+        verdict = f"{best.text} should save {saving:.0%} of training time. {quality}"
     return Recommendation(
         policy=_finished(best, verdict, data, limits, probed),
         verdict=verdict,

@@ -131,10 +131,11 @@ def panels(shown: Mapping[Labels, Sequence[Line]], zoom_key: str) -> Figure:
             }
         )
         if (threshold := labels.threshold) is not None:
+            # A line at the top of its panel has no room for a label above it.
+            at_top = not labels.span and not any((o.values > threshold.value).any() for o in lines)
+            under = at_top or threshold.side == "over"
             layout["shapes"].append(
-                base.dashed_line(
-                    f"y{panel}", threshold.value, threshold.meaning, under=threshold.side == "over"
-                )
+                base.dashed_line(f"y{panel}", threshold.value, threshold.meaning, under=under)
             )
         for line in lines:
             trace, bands = _drawn(line, _MOST_IN_PANEL, panel)

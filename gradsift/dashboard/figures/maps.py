@@ -179,7 +179,7 @@ def skip_map(skips: SkipMap, links: Mapping[str, str]) -> Figure:
         "zmax": 1,
         "ygap": int(len(shown) <= 60),
         "colorscale": SHARES,
-        "colorbar": colour_bar("of steps", tickformat=".0%", len=140),
+        "colorbar": colour_bar("steps skipped", tickformat=".0%", len=140),
         "hovertemplate": "%{y}<br>near step %{x:,.0f}: in %{z:.0%} of steps<extra></extra>",
     }
     return heat_map([trace], shown, "skips", row_links(skips.layers, links), 420)
@@ -210,7 +210,7 @@ def distribution(series: Series, sizes: Mapping[int, int]) -> Figure:
         "xgap": 1,
         "ygap": 1,
         "colorscale": SHARES,
-        "colorbar": colour_bar("of elements", tickformat=".0%"),
+        "colorbar": colour_bar("share of elements", tickformat=".0%"),
         "hovertemplate": "step %{x}: %{z:.1%} of elements are %{y}<extra></extra>",
     }
     return base.figure(

@@ -108,7 +108,7 @@ def _treatment(builder: PageBuilder, run: CachedRun, name: str) -> list[Any]:
     for one in ResolvedPolicy(report.policy, model, ANY_LENGTH).rules if report.policy else ():
         if own & one.affected_parameters or name in one.targets.modules:
             rule = one.rule
-            reason = rule.reason and f" About all of the rule's layers: {rule.reason}"
+            reason = rule.reason and f" The rule's reason covers all of its layers. {rule.reason}"
             title = builder.link(
                 f"Rule {one.number}, {rule.kind}", builder.links.run(run.info.id, "policy")
             )

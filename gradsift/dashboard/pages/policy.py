@@ -62,7 +62,9 @@ def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
         card(
             "What is skipped when",
             builder.chart("skip-map", figure),
-            hint("Deeper blue is more often. A residual branch is shown by its last layer."),
+            hint(
+                "Deeper blue means skipped more often. A residual branch has its last layer's row."
+            ),
         ),
         _file(builder, policy, total),
         kind="stack",
@@ -155,7 +157,7 @@ def _applied(builder: PageBuilder, run: CachedRun) -> list[Any]:
                 "What was skipped when",
                 builder.chart("skip-map", maps.skip_map(skipped(run.data), {})),
                 builder.text("held", widgets.bullets(held)),
-                hint("As the run recorded it. Deeper blue is more often."),
+                hint("The run recorded this. Deeper blue means skipped more often."),
             ),
             _file(builder, report.policy, run.info.planned_steps),
             kind="halves",

@@ -101,7 +101,7 @@ def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
                 ),
             ),
             card(
-                "Above 10% of the step",
+                "Kernels that take over 10% of a step",
                 builder.text("costly", *_costly(builder, run, totals, step_ms), kind="spaced"),
                 hint(
                     "A bandwidth-bound kernel mostly waits for memory, so fusing or skipping it "

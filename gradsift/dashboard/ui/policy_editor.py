@@ -19,7 +19,7 @@ from gradsift.policy.schema import to_data
 from gradsift.policy.values import Choice, Number, Slider
 from gradsift.records import Level, Model
 
-_GUARDS = {"warmup": "Warm-up", "ramp": "Ramp", "max_skipped": "Most skipped"}
+_GUARDS = {"warmup": "Warm-up", "ramp": "Ramp", "max_skipped": "Most weights skipped per step"}
 
 
 class PolicyEditor:
@@ -54,7 +54,7 @@ class PolicyEditor:
             if key == "warmup":
                 self._warmup_share = value
         guards["min_gap"], gap = self._builder.number(
-            "min_gap", "Least gap, steps", guards["min_gap"], min=1, allowDecimal=False
+            "min_gap", "Fewest steps between skips", guards["min_gap"], min=1, allowDecimal=False
         )
         if guards != to_data(start)["guards"]:
             guards.pop("reason", None)
@@ -73,7 +73,8 @@ class PolicyEditor:
         keys = rule.reconcile(keys)
         exact = rule.model_copy(update=keys).exact
         asked = float(rule.after or 0)
-        after, control = builder.percent(f"{name}.after", "Start", asked, "as soon as it may")
+        earliest = "at the first step" if exact else "after the warm-up"
+        after, control = builder.percent(f"{name}.after", "Start", asked, earliest)
         if after != asked:
             keys["after"] = float(after)
         if on and "after" in keys and after < self._warmup_share and not exact:
