@@ -16,6 +16,15 @@ from tests.forking import FORKED_PYTHON
 
 expect.set_options(timeout=30_000)
 
+_DISABLED_FEATURES = (
+    # Chromium would draw its own hidden address bar for each page, at over a second of CPU time.
+    *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "WebUIOmniboxFullPopup", "InitialWebUI"),
+    *("WebUIReloadButton", "PreloadTopChromeWebUI"),
+    # This list replaces Playwright's own, which keeps Chromium off the network.
+    *("AimEnabled", "HttpsUpgrades", "MediaRouter", "NetworkTimeServiceQuerying"),
+    *("OptimizationHints", "PreconnectToSearch", "PaintHolding", "DestroyProfileOnBrowserClose"),
+)
+
 
 @pytest.fixture(scope="session")
 def zoo_db(runs_db, tmp_path_factory):
@@ -49,6 +58,7 @@ def browser():
                 "`.venv/bin/playwright install chromium`), or set GRADSIFT_CHROMIUM to its path."
             )
         flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+        flags.append(f"--disable-features={','.join(_DISABLED_FEATURES)}")
         yield playwright.chromium.launch(executable_path=path, args=flags)
 
 
