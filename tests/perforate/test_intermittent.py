@@ -32,10 +32,10 @@ class Periodic:
     def __init__(self, layers):
         self.layers = layers
 
-    def resting(self, step):
+    def skipped_layers(self, step):
         return list(self.layers) if step % 3 == 2 else []
 
-    def see(self, step, resting):
+    def see(self, step, skipped_layers):
         pass
 
 
@@ -46,17 +46,17 @@ class Magnitude(Periodic):
         super().__init__(layers)
         self.last, self.average, self.run = {}, {}, dict.fromkeys(layers, 0)
 
-    def resting(self, step):
+    def skipped_layers(self, step):
         def length(values, name):
             return sum(values.get(p, 0) ** 2 for p in self.layers[name]) ** 0.5
 
         quiet = (n for n in self.layers if length(self.last, n) < 1.05 * length(self.average, n))
         return [name for name in quiet if self.run[name] < 4]
 
-    def see(self, step, resting):
+    def see(self, step, skipped_layers):
         for name, parameters in self.layers.items():
-            self.run[name] = self.run[name] + 1 if name in resting else 0
-            for p in () if name in resting else parameters:
+            self.run[name] = self.run[name] + 1 if name in skipped_layers else 0
+            for p in () if name in skipped_layers else parameters:
                 self.last[p] = norm(p)
                 self.average[p] = 0.99 * self.average.get(p, norm(p)) + 0.01 * norm(p)
 
@@ -68,11 +68,11 @@ class Fisher(Periodic):
         super().__init__(layers)
         self.fisher = {}
 
-    def resting(self, step):
+    def skipped_layers(self, step):
         ranked = sorted(self.fisher, key=self.fisher.get)
         return ranked[: (len(ranked) + 1) // 2] if step % 3 else []
 
-    def see(self, step, resting):
+    def see(self, step, skipped_layers):
         for name, parameters in self.layers.items() if step % 3 == 0 else ():
             mean = sum(norm(p) ** 2 for p in parameters) / sum(p.numel() for p in parameters)
             self.fisher[name] = 0.9 * self.fisher.get(name, mean) + 0.1 * mean
@@ -87,17 +87,17 @@ class ByHand:
 
     def zero_grad(self):
         self.optimizer.zero_grad()
-        self.resting = self.chooser.resting(self.count)
-        self.skips |= {(self.count, name) for name in self.resting}
+        self.skipped_layers = self.chooser.skipped_layers(self.count)
+        self.skips |= {(self.count, name) for name in self.skipped_layers}
         for name, parameters in self.chooser.layers.items():
             for parameter in parameters:
-                parameter.requires_grad_(name not in self.resting)
+                parameter.requires_grad_(name not in self.skipped_layers)
 
     def step(self):
-        self.chooser.see(self.count, self.resting)
+        self.chooser.see(self.count, self.skipped_layers)
         for name, parameters in self.chooser.layers.items():
             for parameter in parameters if self.stale else ():
-                if name in self.resting:
+                if name in self.skipped_layers:
                     parameter.grad = self.kept[parameter].clone()
                 else:
                     self.kept[parameter] = parameter.grad.clone()
