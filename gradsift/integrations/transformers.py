@@ -100,7 +100,7 @@ def _force_again(model: Any) -> None:
 def _needlessly_forced(model: nn.Module) -> bool:
     """Whether checkpointing makes the embedding's output require a gradient, for no need.
 
-    Only a reentrant checkpoint needs that, and it keeps the backward pass of a frozen prefix alive.
+    Only a reentrant checkpoint needs that, and it makes the forward pass record frozen layers.
     """
     functions = (vars(module).get("_gradient_checkpointing_func") for module in model.modules())
     reentrant = [

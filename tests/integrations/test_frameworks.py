@@ -1,6 +1,5 @@
 """Each stack against a bare loop on the same batches: the same statistics and the same weights."""
 
-import contextlib
 import functools
 import os
 import runpy
@@ -219,7 +218,7 @@ def test_sigterm_in_lightning_interrupts_the_run(request):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_under_checkpointing_a_frozen_prefix_ends_the_backward_pass_if_it_can(policy, reentrant):
+def test_under_checkpointing_a_frozen_prefix_ends_the_backward_pass(policy, reentrant):
     def train(**options):
         model, calls = zoo.ZOO["llama"].new(), []
         model.model.layers[0].mlp.register_forward_hook(lambda *_: calls.append(1))
@@ -228,11 +227,10 @@ def test_under_checkpointing_a_frozen_prefix_ends_the_backward_pass_if_it_can(po
 
     plain, forward_calls = train()
     options = {"gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
-    with pytest.warns(match="reentrant") if reentrant else contextlib.nullcontext():
-        model, calls = train(gradient_checkpointing=True, **options)
+    model, calls = train(gradient_checkpointing=True, **options)
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
     # The first step is a whole one. After it, recomputing the block would show as more calls.
-    assert calls == 2 * forward_calls if reentrant else calls <= forward_calls + MICRO_BATCHES
+    assert calls <= forward_calls + MICRO_BATCHES
     assert model._require_grads_hooks
 
 

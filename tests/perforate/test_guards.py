@@ -135,7 +135,7 @@ def test_a_loss_that_ends_in_a_factor_of_the_loops_own_is_not_misread(factor, po
     ],
 )
 def test_what_counts_as_a_blown_up_loss(levels, blown):
-    brakes = GuardState()
+    state = GuardState()
     for level in levels:
-        brakes.read_losses(0, [level] * 9 + [level + 0.01], skipping=True)
-    assert (brakes.blown is not None) == blown
+        state.read_losses(0, [level] * 9 + [level + 0.01], skipping=True)
+    assert (state.blown is not None) == blown

@@ -141,7 +141,7 @@ def test_a_rule_equals_doing_it_by_hand_and_the_skipped_work_does_not_run(
 
 @pytest.mark.parametrize("keep_zeros", [False, True])
 @pytest.mark.parametrize(("fill", "moves"), [("none", False), ("stale", True)])
-def test_with_no_fill_neither_momentum_nor_weight_decay_moves_a_resting_layer(
+def test_with_no_fill_neither_momentum_nor_weight_decay_moves_a_skipped_layer(
     fill, moves, keep_zeros, policy
 ):
     case, model, _ = zoo.start("mlp")

@@ -94,6 +94,7 @@ class DropBranchesMechanism(Mechanism):
 
     def remove(self) -> None:
         self._context.forward.listen(self, on=False)
+        self.leave()
         self._hook(())
         self._rules = None
 

@@ -69,9 +69,9 @@ class ForwardCalls:
     def _on_leave(self, *_: Any) -> None:
         entered, self._entered = self._entered, ()
         self._end_hook.remove()
+        self._switch_global_hooks()
         for listener in entered:
             listener.leave()
-        self._switch_global_hooks()
 
     def _is_ours(self, module: nn.Module) -> bool:
         if self._target.module_number(module) is not None:

@@ -134,6 +134,9 @@ class SkipParametersMechanism(Mechanism):
         self._installed, self._skipped = None, {}
         self._flags.install(frozenset())
         self._context.forward.listen(self._forced, on=False)
+        # An interrupt may have cut the end of a call short.
+        self._flags.leave()
+        self._forced.leave()
 
     def _run_pass(self, call: EngineCall) -> Any:
         if not self._skipped or self._installed is None:
