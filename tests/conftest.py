@@ -64,6 +64,7 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """Spare each later walk of the heap the millions of objects that the libraries hold."""
     gc.freeze()
+    gc.set_threshold(20_000)  # At the default of 700, collecting takes a twentieth of the time.
 
 
 @pytest.fixture(autouse=True, scope="module")
