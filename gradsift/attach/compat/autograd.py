@@ -78,13 +78,14 @@ def output_bytes(node: Any) -> int:
 
 
 @functools.cache
-def _saved_names(kind: type) -> list[str]:
+def saved_names(kind: type) -> list[str]:
+    """The attributes in which a class of node holds its saved tensors."""
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def unpacks_by_hook(node: Any) -> bool:
     """Whether reading the node's saved tensors calls Python, as under a checkpoint."""
-    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+    for name in saved_names(type(node)):  # type: ignore[arg-type]
         saved = getattr(node, name)
         if any(one.unpack_hook for one in (saved if isinstance(saved, tuple) else [saved]) if one):
             return True

@@ -12,17 +12,8 @@ from typing import Any, NoReturn
 
 from torch.utils.checkpoint import _CheckpointFrame
 
+from gradsift.attach.compat.autograd import saved_names
 from gradsift.errors import GradsiftError
-
-
-class _Names(dict[type, tuple[str, ...]]):
-    """For each class of node, the attributes that hold its saved tensors."""
-
-    def __missing__(self, kind: type) -> tuple[str, ...]:
-        return self.setdefault(kind, tuple(n for n in dir(kind) if n.startswith("_raw_saved_")))
-
-
-SAVED_NAMES = _Names()
 
 
 def _forget(tensor: object) -> None:
@@ -40,7 +31,7 @@ def free(nodes: Iterable[Any]) -> set[Any]:
     """Returns the unpack hooks of the tensors that it could not free, as hooks hold them."""
     hooks = set()
     for node in nodes:
-        for name in SAVED_NAMES[type(node)]:
+        for name in saved_names(node.__class__):
             try:
                 saved = getattr(node, name)
             except RuntimeError:  # A list of tensors that an earlier pass has freed.

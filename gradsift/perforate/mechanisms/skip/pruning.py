@@ -26,7 +26,7 @@ def _kind(node: Any) -> int:
     elif autograd.is_custom_function(node):
         kind = _CUSTOM
     else:
-        kind = _SAVES if saved_tensors.SAVED_NAMES[type(node)] else _OTHER
+        kind = _SAVES if autograd.saved_names(node.__class__) else _OTHER
     # Some libraries make a new class of custom function for each call.
     return kind if kind == _CUSTOM else _KINDS.setdefault(type(node), kind)
 
