@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from gradsift.attach.compat import autograd, shards
+from gradsift.attach.graph.ops import nodes_behind
 from gradsift.attach.hooks.modules import ModuleListener
 
 NOTE = (
@@ -93,17 +94,8 @@ class HandUpdates(Optimizer):
 
 def parameters_behind(roots: Sequence[Tensor]) -> list[Tensor]:
     """The parameters that a backward pass from these tensors would reach."""
-    pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = set(pending)
-    found = []
-    while pending:
-        node = pending.pop()
-        if autograd.is_accumulator(node) and isinstance(autograd.leaf_of(node), nn.Parameter):
-            found.append(autograd.leaf_of(node))
-        new = {below for below, _ in node.next_functions if below is not None} - seen
-        seen |= new
-        pending += new
-    return found
+    leaves = map(autograd.leaf_of, filter(autograd.is_accumulator, nodes_behind(roots)))
+    return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
 
 
 def _register(hooks: OrderedDict[int, Any], hook: Callable[..., Any]) -> RemovableHandle:

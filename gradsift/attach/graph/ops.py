@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -126,3 +127,15 @@ def walk(roots: list[Tensor], target: Target) -> tuple[list[Op], list[Any]]:
         for node in order
     ]
     return ops, list(order)
+
+
+def nodes_behind(roots: Iterable[Tensor]) -> Iterator[Any]:
+    """Each node of the roots' graph once, nearest first. It reads no further than it is asked."""
+    nodes: list[Any] = [*dict.fromkeys(root.grad_fn for root in roots if root.grad_fn is not None)]
+    seen: set[Any] = {None, *nodes}
+    for node in nodes:
+        yield node
+        for below, _ in node.next_functions:
+            if below not in seen:
+                seen.add(below)
+                nodes.append(below)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from gradsift.attach.compat import autograd
+from gradsift.attach.graph.ops import nodes_behind
 from gradsift.attach.model.target import Target
 
 MOST_PASSES = 8
@@ -67,14 +68,10 @@ class PassSelector:
     def _survey(self, roots: list[Tensor]) -> tuple[frozenset[int], int]:
         """The parameters that a pass reaches, and its nodes. It stops past the limit."""
         self._target.refresh_gathered_copies()
-        seen: set[Any] = {root.grad_fn for root in roots if root.grad_fn is not None}
-        waiting, parameters = list(seen), set()
-        while waiting and len(seen) <= self.most_nodes:
-            edges = (node := waiting.pop()).next_functions
-            if not edges and autograd.is_accumulator(node):
+        parameters, count = set(), 0
+        for count, node in enumerate(nodes_behind(roots), 1):
+            if count > self.most_nodes:
+                break
+            if autograd.is_accumulator(node):
                 parameters.add(self._target.parameter_number(autograd.leaf_of(node)))
-            for below, _ in edges:
-                if below is not None and below not in seen:
-                    seen.add(below)
-                    waiting.append(below)
-        return frozenset(number for number in parameters if number is not None), len(seen)
+        return frozenset(number for number in parameters if number is not None), count

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
-from typing import Any
 
 from torch import Tensor
 
 from gradsift.attach.compat import autograd
 from gradsift.attach.compat.tensors import has_no_data
+from gradsift.attach.graph.ops import nodes_behind
 from gradsift.attach.model.target import Target
 
 
@@ -46,17 +45,10 @@ class PassFilter:
     def _reaches_model(self, roots: list[Tensor]) -> bool | None:
         """None if it may do so unseen, as from inside a reentrant checkpoint."""
         self._target.refresh_gathered_copies()
-        waiting: deque[Any] = deque(root.grad_fn for root in roots if root.grad_fn is not None)
-        seen, hidden = set(waiting), not waiting
-        while waiting:
-            node = waiting.popleft()
-            if autograd.is_accumulator(node):
-                if self._target.parameter_number(autograd.leaf_of(node)) is not None:
-                    return True
-                continue
-            hidden = hidden or autograd.is_custom_function(node)
-            for below, _ in node.next_functions:
-                if below is not None and below not in seen:
-                    seen.add(below)
-                    waiting.append(below)
+        hidden = all(root.grad_fn is None for root in roots)
+        for node in nodes_behind(roots):
+            if not autograd.is_accumulator(node):
+                hidden = hidden or autograd.is_custom_function(node)
+            elif self._target.parameter_number(autograd.leaf_of(node)) is not None:
+                return True
         return None if hidden else False
