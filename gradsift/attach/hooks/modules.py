@@ -23,8 +23,8 @@ class ModuleListener:
     """A pair of functions to call before and after every module call, from `start` to `stop`."""
 
     enter: Callable[[nn.Module], None] | None = None
-    #: Also called when the module raised. A result other than None replaces the output.
-    leave: Callable[[nn.Module, Any], Any] | None = None
+    #: Also called when the module raised.
+    leave: Callable[[nn.Module, Any], None] | None = None
     #: The ids of the modules that `leave` is for, if not all. The others then cost next to nothing.
     only: Collection[int] | None = None
     #: A forked DataLoader worker inherits the hooks.
@@ -63,14 +63,14 @@ def _on_enter(module: nn.Module, args: Any) -> None:
                 return
 
 
-def _on_leave(module: nn.Module, args: Any, output: Any) -> Any:
+def _on_leave(module: nn.Module, args: Any, output: Any) -> None:
     if not torch.compiler.is_compiling():
         for listener in _listeners:
             if listener.leave is not None and (
                 listener.only is None or id(module) in listener.only
             ):
-                return _tell_leave(module, output)
-    return None
+                _tell_leave(module, output)
+                return
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -84,12 +84,10 @@ def _tell_enter(module: nn.Module) -> None:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _tell_leave(module: nn.Module, output: Any) -> Any:
+def _tell_leave(module: nn.Module, output: Any) -> None:
     for listener in _listeners:
         if listener.leave is not None and listener.pid == os.getpid():
-            replaced = listener.leave(module, output)
-            output = output if replaced is None else replaced
-    return output
+            listener.leave(module, output)
 
 
 _global_hooks = GlobalHooks(_on_enter, _on_leave)
