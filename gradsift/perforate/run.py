@@ -30,7 +30,7 @@ from gradsift.perforate.skip_recorder import SkipRecorder
 from gradsift.perforate.structure import Structure
 from gradsift.policy import Policy, StepPlan
 from gradsift.policy.schema import as_policy, to_text
-from gradsift.records import Status, Step
+from gradsift.records import Model, Status, Step
 from gradsift.store import Location
 
 # The plan of an update whose gradients came from no training pass.
@@ -203,8 +203,8 @@ class AppliedRun(Run):
             or target.parameter_number(target.parameters[number]) is None
         ]
         structure = self._structure and self._structure.following(target)
-        self._model = structure.model if structure else target.describe()
-        self._planner.change_model(self._model, gone)
+        model = structure.model if structure else target.describe()
+        self._planner.change_model(model, gone)
         for mechanism in self._mechanisms:
             mechanism.on_model_changed(gone)
         if structure is not None:
@@ -212,9 +212,7 @@ class AppliedRun(Run):
         else:
             if problems := [*limits.compiled_problems(target, self._policy)]:
                 self._planner.schedule.resolved.raise_problems(problems)
-            self._planner.set_model(self._model)
-            self._skip_recorder = SkipRecorder(self._model)
-            self._writer.put(self._model)
+            self._set_model(model)
             if self._first_step is not None and not self._first_step.calls.calls:
                 self._stop_tracing()
                 self._first_step = StructureStep(target, bounded=False)
@@ -315,12 +313,16 @@ class AppliedRun(Run):
         self._set_structure(Structure(seen[0].model, feeding))
         self._steps.current.columns["traced"] = True
 
+    def _set_model(self, model: Model) -> None:
+        self._planner.set_model(model)
+        self._model = model
+        self._skip_recorder = SkipRecorder(model)
+        self._writer.put(model)
+
     def _set_structure(self, structure: Structure) -> None:
-        self._planner.set_model(structure.model)
+        self._set_model(structure.model)
         self._stop_tracing()
-        self._structure, self._model = structure, structure.model
-        self._skip_recorder = SkipRecorder(structure.model)
-        self._writer.put(structure.model)
+        self._structure = structure
         for caution in self._planner.schedule.resolved.cautions():
             self._warnings.once(caution)
         for mechanism in self._mechanisms:
