@@ -17,7 +17,7 @@ from torch import nn
 from workloads import Block
 
 from gradsift.demo.text import python_reference
-from gradsift.demo.workload import Recipe, Training
+from gradsift.demo.workload import HELD_OUT, Recipe, Training
 
 FORTUNES = Path("/usr/share/games/fortunes")
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -28,7 +28,7 @@ TOPICS = (
 )
 
 
-def _require(folder, package):
+def require(folder, package):
     if not folder.is_dir():
         raise SystemExit(f"{folder} is missing. Install it: apt-get install {package}")
 
@@ -38,7 +38,8 @@ class Supervised:
 
     def __init__(self, model, data, steps, seed, lr, batch):
         self.model, self.steps = model, steps
-        self.optimizer = torch.optim.AdamW(model.parameters(), lr, fused=True)
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.AdamW(trainable, lr, fused=True)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
             self.optimizer,
             lambda step: min(20 * (step + 1) / steps, 0.5 + 0.5 * math.cos(math.pi * step / steps)),
@@ -49,10 +50,13 @@ class Supervised:
         epochs = [torch.randperm(size, generator=order) for _ in range(steps * batch // size + 1)]
         self._batches = iter(torch.cat(epochs).split(batch))
 
+    def loss(self, inputs, labels):
+        return F.cross_entropy(self.model(inputs), labels)
+
     def step(self):
         picked = next(self._batches)
         inputs, labels = self._train
-        loss = F.cross_entropy(self.model(inputs[picked]), labels[picked])
+        loss = self.loss(inputs[picked], labels[picked])
         self.optimizer.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, foreach=True)
@@ -62,18 +66,15 @@ class Supervised:
 
     @torch.no_grad()
     def evaluate(self):
-        inputs, labels = self._held_out
         self.model.eval()
-        logits = torch.cat([self.model(part) for part in inputs.split(100)])
-        return {
-            "held_out_loss": F.cross_entropy(logits, labels).item(),
-            "accuracy": 100 * (logits.argmax(1) == labels).float().mean().item(),
-        }
+        parts = list(zip(*(part.split(100) for part in self._held_out), strict=True))
+        total = sum(self.loss(inputs, labels).item() * len(inputs) for inputs, labels in parts)
+        return {HELD_OUT: total / len(self._held_out[0])}
 
 
 @functools.cache
-def _fashion():
-    _require(FASHION, "dataset-fashion-mnist")
+def fashion():
+    require(FASHION, "dataset-fashion-mnist")
 
     def read(name, header):
         raw = gzip.decompress((FASHION / f"{name}-ubyte.gz").read_bytes())
@@ -92,7 +93,7 @@ def _fashion():
 def _fortunes():
     from transformers import AutoTokenizer
 
-    _require(FORTUNES, "fortunes")
+    require(FORTUNES, "fortunes")
     labelled = {
         " ".join(text.split()): label
         for label, topic in enumerate(TOPICS)
@@ -107,12 +108,12 @@ def _fortunes():
 
 
 class TopicClassifier(nn.Module):
-    def __init__(self):
+    def __init__(self, topics):
         from transformers import AutoModel
 
         super().__init__()
         self.bert = AutoModel.from_pretrained(MINILM, add_pooling_layer=False).train()
-        self.head = nn.Linear(self.bert.config.hidden_size, len(TOPICS))
+        self.head = nn.Linear(self.bert.config.hidden_size, topics)
 
     def forward(self, ids):
         mask = ids != self.bert.config.pad_token_id
@@ -123,7 +124,7 @@ class TopicClassifier(nn.Module):
 def minilm(steps, seed, lr):
     data = _fortunes()
     torch.manual_seed(seed)
-    return Supervised(TopicClassifier(), data, steps, seed, lr, batch=16)
+    return Supervised(TopicClassifier(len(TOPICS)), data, steps, seed, lr, batch=16)
 
 
 def resnet(steps, seed, lr):
@@ -138,7 +139,7 @@ def resnet(steps, seed, lr):
         nn.Flatten(),
         nn.Linear(64, 10),
     )
-    return Supervised(model, _fashion(), steps, seed, lr, batch=32)
+    return Supervised(model, fashion(), steps, seed, lr, batch=32)
 
 
 def gpt(steps, seed, lr):
@@ -149,7 +150,7 @@ def gpt(steps, seed, lr):
 @functools.cache
 def _fortune_bytes():
     """Windows of 48 bytes, and each position's next byte. The last 2% of each file is held out."""
-    _require(FORTUNES, "fortunes")
+    require(FORTUNES, "fortunes")
     texts = [(FORTUNES / topic).read_bytes() for topic in TOPICS]
     train = b"".join(text[: -len(text) // 50] for text in texts)
     held_out = b"".join(text[-len(text) // 50 :] for text in texts)
