@@ -15,7 +15,7 @@ if _typing.TYPE_CHECKING:
     from gradsift.perforate import apply
     from gradsift.policy import Policy
     from gradsift.profiler import profile
-    from gradsift.trials import trial
+    from gradsift.trials.function import trial
 
 __all__ = [
     "GradsiftError",
@@ -36,7 +36,7 @@ _HOMES = {
     "load": "gradsift.api",
     "profile": "gradsift.profiler",
     "recommend": "gradsift.api",
-    "trial": "gradsift.trials",
+    "trial": "gradsift.trials.function",
 }
 
 

@@ -118,10 +118,10 @@ def compare_trial(
     if not whole:
         return None
     arms = ([read(score.run) for score in arm] for arm in zip(*whole, strict=True))
+    compare_arms = functools.partial(advisor.compare, *arms, without_drift=trial.without_drift)
     if metric not in (None, trial.metric):
-        return advisor.compare(*arms, metric=metric, mode=mode, target=target)
-    return advisor.compare(
-        *arms,
+        return compare_arms(metric=metric, mode=mode, target=target)
+    return compare_arms(
         metric=trial.metric,
         mode=mode or trial.mode,
         target=trial.target if target is None else target,

@@ -44,7 +44,7 @@ _UNPATCHED = _patchable()
 _SLOWEST_FILES = (
     *("test_browser.py", "test_engines.py", "test_hooks.py", "test_package.py"),
     *("test_store_faults.py", "test_findings.py", "test_launchers.py", "test_script.py"),
-    *("test_trials.py", "test_frameworks.py"),
+    *("test_command.py", "test_function.py", "test_frameworks.py"),
 )
 
 

@@ -31,6 +31,8 @@ class Trial:
     runs: tuple[Score, ...]
     controls: tuple[Score, ...]
     summary: str
+    #: Whether changes in the machine's speed were taken out of the saving.
+    without_drift: bool = False
 
     def involves(self, run: int) -> bool:
         members = (*self.baselines, *self.runs, *self.controls)

@@ -104,9 +104,7 @@ class Quality:
         if curve is None or curve.last != self._scores[data.info.id]:
             return None
         step = int(curve.steps[-1])
-        # Many loops evaluate at the top of their last iteration, which is one step early.
-        allowed = max(1, _NEAR_THE_END * len(data.steps))
-        return step if data.steps[-1].step - step > allowed else None
+        return None if is_at_the_end(data, step) else step
 
     def lacking_held_out(self) -> tuple[int, str] | None:
         """A run that did not log the held-out metric that another one did, and that metric."""
@@ -141,6 +139,12 @@ class Quality:
         seconds, values = self._smoothed(run)
         there = seconds[values <= self._sign * self.target]
         return float(there[0]) if len(there) else None
+
+
+def is_at_the_end(data: RunData, step: int) -> bool:
+    """Whether an evaluation at this step speaks for the whole run."""
+    # Many loops evaluate at the top of their last iteration, which is one step early.
+    return data.steps[-1].step - step <= max(1, _NEAR_THE_END * len(data.steps))
 
 
 def _loss(shared: Sequence[str], logged: Mapping[str, Curve]) -> str | None:

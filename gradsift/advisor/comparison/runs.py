@@ -6,9 +6,16 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from gradsift.advisor.comparison import drift
 from gradsift.advisor.comparison.differences import Difference
 from gradsift.advisor.comparison.metric_names import in_words
-from gradsift.advisor.comparison.outcomes import Outcome, applied_policy, final_in_words, outcome
+from gradsift.advisor.comparison.outcomes import (
+    Outcome,
+    applied_policy,
+    final_in_words,
+    outcome,
+    step_times,
+)
 from gradsift.advisor.comparison.quality import Quality
 from gradsift.advisor.comparison.verdicts import Verdict, judge
 from gradsift.advisor.cost.pricing import predict, priceable
@@ -18,6 +25,8 @@ from gradsift.records import Mode, RunData
 
 # A control whose time is further than this from the policy's is not a fair one.
 _SAME_TIME = 0.1
+# Drift that changes a saving by less than this is not mentioned.
+_SLIGHT_DRIFT = 0.02
 
 
 @dataclass(frozen=True)
@@ -90,9 +99,16 @@ class Comparison:
         return ", ".join(parts)
 
 
-def control_steps(baselines: Sequence[RunData], runs: Sequence[RunData], steps: int) -> int:
+def control_steps(
+    baselines: Sequence[RunData],
+    runs: Sequence[RunData],
+    steps: int,
+    *,
+    without_drift: bool = False,
+) -> int:
     """How many of the baseline's `steps` fit in the policy's time."""
-    return max(2, min(steps, round(steps * statistics.fmean(_time_ratios(baselines, runs)))))
+    ratio = statistics.fmean(_time_ratios(baselines, runs, without_drift))
+    return max(2, min(steps, round(steps * ratio)))
 
 
 def compare(
@@ -104,15 +120,18 @@ def compare(
     mode: Mode | None = None,
     target: float | None = None,
     scores: Mapping[int, float] | None = None,
+    without_drift: bool = False,
 ) -> Comparison:
     """Each list has a run for each seed. `scores`, by run, replace the metric's logged values.
 
-    Without a `mode`, the metric's name decides whether lower or higher is better.
+    Without a `mode`, the metric's name decides whether lower or higher is better. `without_drift`
+    takes changes in the machine's speed out of the saving. It is for runs that differ only in
+    their policy, as a trial's do.
     """
     arms = [arm for arm in (baselines, runs, controls) if arm]
     quality = Quality(arms, metric, mode, target, scores)
     a, b, *rest = (quality.add_to(outcome(*arm), arm) for arm in arms)
-    savings = [1 - ratio for ratio in _time_ratios(baselines, runs)]
+    savings = [1 - ratio for ratio in _time_ratios(baselines, runs, without_drift)]
     saving = statistics.fmean(savings)
     verdict, summary = judge(quality, baselines, runs, controls, saving)
     control = rest[0] if rest else None
@@ -135,14 +154,37 @@ def compare(
         policy=applied_policy(runs[0]),
         notes=(
             *_notes(baselines[0], runs[0]),
+            *(_drift_notes(baselines, runs, saving) if without_drift else ()),
             *_control_notes(b, control, controls),
             *quality.notes,
         ),
     )
 
 
-def _time_ratios(baselines: Sequence[RunData], runs: Sequence[RunData]) -> list[float]:
-    return [outcome(b).step_ms / outcome(a).step_ms for a, b in zip(baselines, runs, strict=True)]
+def _time_ratios(
+    baselines: Sequence[RunData], runs: Sequence[RunData], without_drift: bool
+) -> list[float]:
+    ratios = []
+    for a, b in zip(baselines, runs, strict=True):
+        slower = drift.slowdown(a, b) if without_drift else None
+        times = step_times(b) if slower is None else step_times(b) / slower
+        ratios.append(float(times.mean() / step_times(a).mean()))
+    return ratios
+
+
+def _drift_notes(baselines: Sequence[RunData], runs: Sequence[RunData], saving: float) -> list[str]:
+    if any(drift.slowdown(a, b) is None for a, b in zip(baselines, runs, strict=True)):
+        return [
+            "The policy skipped work in nearly every step, so a change in the machine's speed "
+            "cannot be told from its saving. A longer guards.warmup would show such a change."
+        ]
+    by_clock = 1 - statistics.fmean(_time_ratios(baselines, runs, False))
+    if abs(by_clock - saving) < _SLIGHT_DRIFT:
+        return []
+    return [
+        f"The machine's speed drifted. By the clock, the policy saved {by_clock:.1%}. The measured "
+        "saving and the control's steps leave the drift out, and the times in seconds do not."
+    ]
 
 
 def _predicted(a: RunData, b: RunData) -> float | None:

@@ -12,7 +12,7 @@ from gradsift.attach.compat import patches
 PACKAGE = Path(gradsift.__file__).parent
 COMPAT = PACKAGE / "attach/compat"
 #: The import contracts keep torch out of the rest.
-WITH_TORCH = ("attach", "demo", "highway", "integrations", "perforate", "profiler", "trials.py")
+WITH_TORCH = ("attach", "demo", "highway", "integrations", "perforate", "profiler", "trials")
 SOURCES = {
     path: ast.parse(path.read_text("utf-8"))
     for path in PACKAGE.rglob("*.py")

@@ -1,19 +1,15 @@
-"""`gradsift.trial`: the A/B test of baseline, policy and control."""
+"""`gradsift.trial`: a trial whose runs are calls of the user's function."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import numbers
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, SupportsFloat
+from typing import Any, SupportsFloat
 
-from gradsift import advisor
 from gradsift.advisor import Comparison
 from gradsift.advisor.comparison.metric_names import in_words, mode_of
-from gradsift.advisor.comparison.runs import control_steps
 from gradsift.attach.compat import engines
 from gradsift.attach.lifecycle.opening import read_back
 from gradsift.attach.model.target import Modules, Optimizers, Target
@@ -21,18 +17,14 @@ from gradsift.errors import GradsiftError, say, warn, whole_number
 from gradsift.perforate import apply, limits
 from gradsift.perforate.run import AppliedRun
 from gradsift.policy import Policy
-from gradsift.policy.schema import FORMAT, as_policy, to_text
-from gradsift.records import Metric, Mode, RunData, Score, Trial
-from gradsift.store import Database, Location, locate, save_trial
+from gradsift.policy.schema import as_policy
+from gradsift.records import Metric, Mode
+from gradsift.store import Database, Location, locate
+from gradsift.trials.procedure import FinishedRun, Task, accepted_steps, conduct
 
 Attach = Callable[[Modules, Optimizers], AppliedRun]
 Train = Callable[[int, int, Attach], Mapping[str, SupportsFloat]]
 PolicyLike = Policy | str | os.PathLike[str]
-
-_PLAIN = Policy(format=FORMAT, rules=())
-_PROGRESS_EVERY_S = 30.0
-# A gradient scaler's overflows are not steps, so a loop may fall a little short.
-_SHORT_SHARE, _SHORT_STEPS = 0.02, 16
 
 
 def trial(
@@ -77,58 +69,10 @@ def trial(
             f"This trial takes a {in_words(mode)} {metric} to be better, but that name suggests "
             f"the opposite. If that is a mistake, pass mode={usual!r}."
         )
-    names = [f"policy{n}" if len(policies) > 1 else "policy" for n in range(1, len(policies) + 1)]
-    runner = _Runner(train, metric, locate(db), policies, len(chosen) * (1 + 2 * len(policies)))
-
-    arms = {"baseline": _PLAIN, **dict(zip(names, policies, strict=True))}
-    done: dict[str, list[_FinishedRun]] = {name: [] for name in arms}
-    for number, seed in enumerate(chosen):
-        # Alternating, so that a machine which warms up or slows down favours neither.
-        for name in list(arms)[:: -1 if number % 2 else 1]:
-            done[name].append(runner.run(name, arms[name], total_steps, seed))
-
-    baselines = done["baseline"]
-    plain = {total_steps: baselines}
-    found = []
-    for name, one in zip(names, policies, strict=True):
-        steps = control_steps(_data(baselines), _data(done[name]), total_steps)
-        if steps in plain:
-            runner.planned -= len(chosen)
-        else:
-            control = name.replace("policy", "control")
-            plain[steps] = [runner.run(control, _PLAIN, steps, seed) for seed in chosen]
-        three = baselines, done[name], plain[steps]
-        scores = {run.data.info.id: run.score for arm in three for run in arm}
-        compared = advisor.compare(
-            *map(_data, three), metric=metric, mode=mode, target=target, scores=scores
-        )
-        found.append(dataclasses.replace(compared, policy=one))
-        a, b, c = (tuple(Score(run.data.info.id, run.score) for run in arm) for arm in three)
-        source, text = one.source.run if one.source else None, to_text(one, "json")
-        record = Trial(text, source, total_steps, metric, mode, target, a, b, c, compared.summary)
-        save_trial(runner.path, record)
-
-    best, *others = sorted(found, key=lambda compared: _rank(compared, mode))
-    say(f"{best.b.name} did best. {best.summary}" if others else best.summary)
-    return dataclasses.replace(best, others=tuple(others))
-
-
-class _FinishedRun(NamedTuple):
-    """One run of a trial, and the value of the metric that it returned."""
-
-    data: RunData
-    score: float
-
-
-def _data(runs: Sequence[_FinishedRun]) -> list[RunData]:
-    return [run.data for run in runs]
-
-
-def _rank(compared: Comparison, mode: Mode) -> tuple[int, float]:
-    gap = compared.against_control
-    assert gap is not None
-    lag = gap.mean if mode == "min" else -gap.mean
-    return -gap.side, lag if math.isfinite(lag) else math.inf
+    runner = _Runner(train, metric, locate(db), policies)
+    best = conduct(runner, policies, total_steps, chosen, mode, target)
+    say(f"{best.b.name} did best. {best.summary}" if best.others else best.summary)
+    return best
 
 
 def _check(train: object, policies: list[Any], metric: object, mode: object, target: Any) -> None:
@@ -138,8 +82,8 @@ def _check(train: object, policies: list[Any], metric: object, mode: object, tar
         )
     if engines.world_size() > 1:
         raise GradsiftError(
-            "A trial runs in one process. Under torchrun, apply the policy, an empty one and a "
-            "shorter empty one yourself, then see `gradsift compare --control`."
+            "gradsift.trial runs in one process. For a torchrun job, use the command: "
+            "torchrun ... -m gradsift trial SCRIPT ARGS."
         )
     if not policies:
         raise GradsiftError("The list of policies is empty. Pass at least one.")
@@ -164,19 +108,18 @@ class _Runner:
     """Calls the user's `train`, and checks that it did as it was asked."""
 
     def __init__(
-        self, train: Train, metric: str, path: Database, policies: Sequence[Policy], planned: int
+        self, train: Train, metric: str, path: Database, policies: Sequence[Policy]
     ) -> None:
         self.path = path
-        self.planned = planned
+        self.metric = metric
         self._train = train
-        self._metric = metric
         self._unchecked = policies
-        self._count = 0
-        self._last_said = 0.0
 
-    def run(self, role: str, policy: Policy, steps: int, seed: int) -> _FinishedRun:
-        self._count += 1
-        self._say(f"trial run {self._count} of {self.planned}: {role}, seed {seed}, {steps} steps")
+    def finished(self, task: Task) -> None:
+        """A function's results cannot be kept, as nothing tells whether it has changed."""
+
+    def run(self, task: Task, on_step: Callable[[int], None]) -> FinishedRun:
+        _, policy, steps, seed = task
         runs: list[AppliedRun] = []
 
         def attach(model: Modules, optimizer: Optimizers) -> AppliedRun:
@@ -186,9 +129,10 @@ class _Runner:
             for other in self._unchecked:
                 limits.check(Target(model, optimizer), other, steps)
             self._unchecked = ()
-            name = f"trial-{role}-seed{seed}"
-            runs.append(apply(model, optimizer, policy, total_steps=steps, db=self.path, name=name))
-            runs[0]._progress = lambda done: self._progress(done, steps)
+            runs.append(
+                apply(model, optimizer, policy, total_steps=steps, db=self.path, name=task.name)
+            )
+            runs[0]._progress = on_step
             return runs[0]
 
         try:
@@ -204,33 +148,24 @@ class _Runner:
         runs[0].close()
         return self._finish(runs[0], steps, returned)
 
-    def _finish(self, run: AppliedRun, steps: int, returned: object) -> _FinishedRun:
+    def _finish(self, run: AppliedRun, steps: int, returned: object) -> FinishedRun:
         data = read_back(run._writer)
-        fewest = max(2, steps - max(_SHORT_SHARE * steps, min(_SHORT_STEPS, steps // 5)))
-        if not fewest <= data.info.steps <= steps + 1:
+        if data.info.steps not in accepted_steps(steps):
             raise GradsiftError(
                 f"train was asked for {steps} steps and made {data.info.steps} weight updates. "
                 "It must follow its `steps` argument: that is how the control is made shorter."
             )
         values = _numbers(returned)
-        if self._metric not in values:
+        if self.metric not in values:
             has = f"numbers for {', '.join(values)}" if values else f"{returned!r:.60}"
             raise GradsiftError(
-                f"train must return a dict with a number for {self._metric!r}. It returned {has}."
+                f"train must return a dict with a number for {self.metric!r}. It returned {has}."
             )
         end = data.steps[-1].step
         logged = {metric.name for metric in data.metrics if metric.step >= end}
         for name in [name for name in values if name not in logged]:
             run._writer.put(Metric(end, name, values[name]))
-        return _FinishedRun(read_back(run._writer), values[self._metric])
-
-    def _progress(self, done: int, steps: int) -> None:
-        if time.monotonic() - self._last_said >= _PROGRESS_EVERY_S:
-            self._say(f"    step {done} of {steps}")
-
-    def _say(self, text: str) -> None:
-        self._last_said = time.monotonic()
-        say(text)
+        return FinishedRun(read_back(run._writer), values[self.metric])
 
 
 def _numbers(returned: object) -> dict[str, float]:
