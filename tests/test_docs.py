@@ -45,6 +45,8 @@ NOT_RUN = {
 FAULTY_RUN = "examples/diagnose.py"
 #: These serve until Ctrl-C, so here they are only parsed. Other tests start them.
 SERVERS = {"dashboard", "demo"}
+#: So is this one, which trains many times.
+SLOW = {"trial"}
 #: Python that needs a process group is only compiled.
 DISTRIBUTED = re.compile(r"DistributedDataParallel|\bDDP\(|fully_shard")
 
@@ -160,7 +162,7 @@ def run_shell(text):
 
 
 def run_gradsift(arguments):
-    if arguments[0] in SERVERS:
+    if arguments[0] in SERVERS | SLOW:
         COMMANDS[arguments[0]].make_context(arguments[0], arguments[1:])
     elif arguments[0] == "run":  # It takes over its process.
         subprocess.run([FORKED_PYTHON, "-m", "gradsift", *arguments], check=True, timeout=300)

@@ -65,6 +65,8 @@ COMMANDS = {
     "dashboard": "--host=127.0.0.1 --port=8050 --root-path",
     "run": "SCRIPT ARGUMENTS --policy --total-steps --start-step --steps=1000 --model --name "
     "--metric --pattern",
+    "trial": "SCRIPT ARGUMENTS --policy --total-steps --metric --mode --pattern --seeds=3 --model "
+    "--json",
     "runs": "--json",
     "delete": "RUN",
     "report": "--run --json --html --force",

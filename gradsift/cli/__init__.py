@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from gradsift.cli import browse, compare, demo, policies, run, serve
+from gradsift.cli import browse, compare, demo, policies, run, serve, trial
 from gradsift.errors import GradsiftError, say
 
 app = typer.Typer(
@@ -31,6 +31,7 @@ for _command in (
 ):
     app.command()(_command)
 app.command(context_settings=run.SETTINGS)(run.run)
+app.command(context_settings=run.SETTINGS)(trial.trial)
 
 
 def _show_version(asked: bool) -> None:

@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from gradsift import api
+from gradsift.advisor import Comparison
 from gradsift.advisor.comparison.outcomes import final_in_words
 from gradsift.cli import printing
-from gradsift.cli.options import Db, Json
+from gradsift.cli.options import Db, Json, MetricMode
 from gradsift.cli.printing import number
-from gradsift.records import Mode
 
 
 def compare(
@@ -36,14 +36,7 @@ def compare(
             "whose name marks it as validation, evaluation or test.",
         ),
     ] = None,
-    mode: Annotated[
-        Mode | None,
-        typer.Option(
-            "--mode",
-            help="Whether a lower (min) or a higher (max) metric is better. "
-            "Default: what its name suggests, or else min.",
-        ),
-    ] = None,
+    mode: MetricMode = None,
     target: Annotated[
         float | None,
         typer.Option(
@@ -63,7 +56,11 @@ def compare(
     found = api.compare(db, a, b, control, metric, mode, target)
     if json:
         printing.as_json(found)
-        return
+    else:
+        print_comparison(found)
+
+
+def print_comparison(found: Comparison) -> None:
     sides = [side for side in (found.a, found.b, found.control) if side is not None]
     finals = {
         name: [side.metrics.get(name) for side in sides] for one in sides for name in one.metrics

@@ -118,7 +118,7 @@ def _print_result(result: Result, quick: bool) -> None:
         printing.line(
             f"The policy's held-out loss is {abs(difference):.3f} "
             f"{'lower' if difference < 0 else 'higher'} than the control's. One seed cannot tell "
-            "that from noise: a verdict needs `gradsift.trial`."
+            "that from noise: a verdict needs `gradsift trial`."
         )
     if quick:
         printing.line("Runs this short are very noisy. For steadier figures, leave out --quick.")

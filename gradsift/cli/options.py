@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from gradsift.policy.file.limits import MAX_STEPS
+from gradsift.records import Mode
 
 Db = Annotated[
     str | None,
@@ -45,5 +46,21 @@ Pattern = Annotated[
         metavar="REGEX",
         help="A regular expression that finds the value of --metric in a line that the script "
         "prints. Put the number in its first group, as in 'val loss (\\S+)'.",
+    ),
+]
+Models = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--model",
+        metavar="VARIABLE",
+        help="The variable that holds the model, if the script has several.",
+    ),
+]
+MetricMode = Annotated[
+    Mode | None,
+    typer.Option(
+        "--mode",
+        help="Whether a lower (min) or a higher (max) metric is better. "
+        "Default: what its name suggests, or else min.",
     ),
 ]

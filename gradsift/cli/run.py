@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from gradsift.cli.options import Db, Pattern, Script, TotalSteps
+from gradsift.cli.options import Db, Models, Pattern, Script, TotalSteps
 from gradsift.errors import GradsiftError
 from gradsift.files import user_path
 from gradsift.integrations import _printed, _script
@@ -44,14 +44,7 @@ def run(
     steps: Annotated[
         int, typer.Option("--steps", min=1, help="How many optimizer steps to profile.")
     ] = 1000,
-    model: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--model",
-            metavar="VARIABLE",
-            help="The variable that holds the model, if the script has several.",
-        ),
-    ] = None,
+    model: Models = None,
     name: Annotated[str | None, typer.Option("--name", help="A name for the run.")] = None,
     metric: Annotated[
         str | None,

@@ -42,12 +42,20 @@ class Follower:
     """
 
     def __init__(
-        self, job: Job, models: Sequence[str], total_steps: int | None, start_step: int
+        self,
+        job: Job,
+        models: Sequence[str],
+        total_steps: int | None,
+        start_step: int,
+        on_start: Callable[[Run], None] | None,
     ) -> None:
         self.values = ScriptValues(job)
         #: The ids of the runs so far. They are 0 on every rank but the first.
         self.run_ids: list[int] = []
+        #: Why the latest attempt to attach failed.
+        self.failure: str | None = None
         self._job = job
+        self._on_start = on_start
         self._total_steps = total_steps
         self._start_step = start_step
         self._pid = os.getpid()
@@ -73,6 +81,11 @@ class Follower:
     def stores(self) -> bool:
         """Whether this process has a run, and is the one that writes it."""
         return self.run is not None and isinstance(self.run._writer, Writer)
+
+    @property
+    def by_hand(self) -> bool:
+        """Whether the run is of a script that updates its weights without an optimizer."""
+        return self.run is not None and isinstance(self.run._target.optimizers[0], HandUpdates)
 
     def end(self, error: BaseException | None) -> bool:
         """Returns False if the script neither trained nor was told why it could not be followed."""
@@ -152,6 +165,7 @@ class Follower:
 
     def _on_failure(self, error: Exception) -> None:
         reraise_if_users(error)
+        self.failure = str(error)
         self._count_search()
         self._tries_by_hand = False
         if self._job.policy is not None and not self._job.watching:
@@ -241,6 +255,8 @@ class Follower:
         self.run_ids.append(self.run.id)
         self._in_a_row.clear()
         self._idle_passes = 0
+        if self._on_start is not None:
+            self._on_start(self.run)
 
     def _end_run(self, error: BaseException | None) -> None:
         by_hand, self._by_hand = self._by_hand, None

@@ -18,6 +18,7 @@ from gradsift.policy import Policy
 from gradsift.store import Database
 
 if TYPE_CHECKING:
+    from gradsift.attach.lifecycle.run import Run
     from gradsift.integrations._follower import Follower
 
 #: The modules of other libraries whose trainers log metrics or divide the loss.
@@ -43,6 +44,8 @@ class Script:
     start_step: int
     models: Sequence[str]
     pattern: Pattern | None = None
+    #: Called with each run as it starts.
+    on_start: Callable[[Run], None] | None = None
     #: None until the script has imported torch.
     follower: Follower | None = None
 
@@ -67,7 +70,7 @@ class Script:
         from gradsift.integrations._job import Job
 
         job = Job(self.policy, self.db, self.name, self.steps)
-        self.follower = Follower(job, self.models, self.total_steps, self.start_step)
+        self.follower = Follower(job, self.models, self.total_steps, self.start_step, self.on_start)
         for name in _TRAINERS:
             after_import(name, functools.partial(self.follower.values.listen_to, name))
 

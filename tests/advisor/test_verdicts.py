@@ -1,10 +1,10 @@
 """A verdict needs a held-out metric, evaluations at each run's end, and more than noise."""
 
-import ast
 import dataclasses
 import json
 import math
 import re
+import shlex
 
 import numpy as np
 import pytest
@@ -153,9 +153,10 @@ def test_one_seed_gets_the_command_that_would_settle_it_with_the_users_text_quot
     name = "it's $(val); loss"
     found = advisor.compare(*arms(([1.0], [0.1], [9.0]), name), metric=name, mode="max")
     assert found.verdict is None and "One seed" in found.summary
-    call = ast.parse(re.search("`(.*)`", found.summary)[1], mode="eval").body
-    options = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-    assert options == {"total_steps": 40, "metric": name, "mode": "max"}
+    assert shlex.split(re.search("`(.*)`", found.summary)[1]) == [
+        *("gradsift", "trial", "--policy", "FILE", "--total-steps", "40"),
+        *("--metric", name, "--mode", "max", "SCRIPT", "ARGS"),
+    ]
 
 
 def test_seeds_that_change_nothing_count_as_one():

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 from typing import Literal
 
+from gradsift.advisor.comparison import metric_names
 from gradsift.advisor.comparison.differences import Difference
 from gradsift.advisor.comparison.outcomes import applied_policy
 from gradsift.advisor.comparison.quality import Quality
@@ -41,8 +43,8 @@ def judge(
     if missing:
         command = _trial_command(quality, runs[0])
         return None, (
-            f"There is no verdict, so quality is unverified. {' '.join(missing)} To settle it, "
-            f"call `{command}`."
+            f"There is no verdict, so quality is unverified. {' '.join(missing)} To settle it, run "
+            f"`{command}`, with {{steps}} and {{seed}} among the script's arguments."
         )
     assert found is not None
     evidence = f"its {quality.metric} differs from the {role}'s by {found}"
@@ -108,6 +110,9 @@ def _baseline_will_do(
 
 def _trial_command(quality: Quality, run: RunData) -> str:
     steps = run.info.planned_steps or run.info.steps
-    metric = quality.metric if quality.held_out and quality.metric is not None else "val_loss"
-    mode = ", mode='max'" if quality.held_out and quality.mode == "max" else ""
-    return f"gradsift.trial(train, policy, total_steps={steps}, metric={metric!r}{mode})"
+    words = ["gradsift", "trial", "--policy", "FILE", "--total-steps", str(steps)]
+    if quality.held_out and quality.metric is not None:
+        words += ["--metric", quality.metric]
+        if quality.mode != (metric_names.mode_of(quality.metric) or "min"):
+            words += ["--mode", quality.mode]
+    return shlex.join([*words, "SCRIPT", "ARGS"])

@@ -31,8 +31,8 @@ def draw(builder: PageBuilder, cache: RunCache) -> list[Any]:
     if len(stored) < 2:
         builder.live = True
         how = (
-            "Train once with a policy and once without, using gradsift.apply. Or call "
-            "gradsift.trial, which trains all the runs that a comparison needs."
+            "Train once with a policy and once without, using gradsift.apply. Or run "
+            "gradsift trial, which trains all the runs that a comparison needs."
         )
         return [widgets.message("A comparison needs two runs", how)]
     for key in ("a", "b", "control"):

@@ -18,8 +18,8 @@ SOURCES = {
     for path in PACKAGE.rglob("*.py")
     if path.relative_to(PACKAGE).parts[0] in WITH_TORCH
 }
-#: Private names of named tuples, `multiprocessing`, Transformers and Lightning.
-NOT_TORCHS = {"_asdict", "_fields", "_replace", "_inheriting"}
+#: Private names of named tuples, `multiprocessing`, `os`, gradsift, Transformers and Lightning.
+NOT_TORCHS = {"_asdict", "_fields", "_replace", "_inheriting", "_exit", "_trial_run"}
 NOT_TORCHS |= {"_gradient_checkpointing_func", "_require_grads_hooks", "_LoggerConnector"}
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 NODE_NAME = re.compile(

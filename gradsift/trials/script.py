@@ -1,0 +1,232 @@
+"""`gradsift trial`: a trial whose runs are processes of an unedited script."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gradsift.advisor.comparison.metric_names import best_held_out
+from gradsift.advisor.comparison.outcomes import curves
+from gradsift.advisor.comparison.quality import is_at_the_end
+from gradsift.advisor.recommendation.choice import FEWEST_STEPS
+from gradsift.api import advise
+from gradsift.errors import GradsiftError, say
+from gradsift.policy import Policy
+from gradsift.policy.schema import to_text, write
+from gradsift.records import RunData
+from gradsift.store import locate, read_run
+from gradsift.trials import progress
+from gradsift.trials.folder import TrialFolder, named_files
+from gradsift.trials.messages import Report, Request
+from gradsift.trials.procedure import FinishedRun, Task, accepted_steps, most_runs
+from gradsift.trials.process import RunProcess
+from gradsift.trials.ranks import Ranks
+
+STEPS, SEED = "{steps}", "{seed}"
+_MOST_PROFILED = 1000
+
+
+@dataclass(frozen=True)
+class Command:
+    """A script, and the options of `gradsift trial` that say how to run it."""
+
+    script: Path
+    arguments: Sequence[str]
+    total_steps: int
+    seeds: int
+    db: str | None
+    models: Sequence[str]
+    metric: str | None
+    #: The regular expression that finds the metric in the script's output.
+    pattern: str | None
+
+    def has(self, placeholder: str) -> bool:
+        return any(placeholder in argument for argument in self.arguments)
+
+    def request(self, name: str, steps: int, seed: int, **more: Any) -> Request:
+        filled = [one.replace(STEPS, str(steps)).replace(SEED, str(seed)) for one in self.arguments]
+        return Request(
+            script=str(self.script),
+            arguments=filled,
+            db=self.db,
+            name=name,
+            total_steps=steps,
+            models=list(self.models),
+            seed=None if self.has(SEED) else seed,
+            **more,
+        )
+
+
+class ScriptRunner:
+    """Runs the script for each task, checks that it did as it was asked, and keeps the result."""
+
+    def __init__(self, command: Command, ranks: Ranks) -> None:
+        self.path = locate(command.db)
+        self.metric = command.metric
+        #: The policy on trial, which every run checks against its model before it trains.
+        self.policy: Policy | None = None
+        settings = command.arguments, command.total_steps, command.models, ranks.count
+        self.folder = TrialFolder(command.script, self.path, settings)
+        self.policy_file = self.folder.path / "policy.yaml"
+        self._command = command
+        self._ranks = ranks
+        self._pattern = command.pattern and (command.metric, command.pattern)
+
+    def recommend(self) -> tuple[Policy, str]:
+        """The policy for the start of a full run, and why. One with rules is in `policy_file`."""
+        kept = self.folder.finished("profile")
+        if kept is not None and self.policy_file.exists():
+            return Policy.load(self.policy_file), f"trying {self.policy_file}, kept from before."
+        data = self._profile() if kept is None else kept[0]
+        policy, advice = advise(data, self._command.total_steps, "balanced")
+        for caution in advice.cautions:
+            say(caution)
+        if not policy.rules:
+            return policy, f"{advice.verdict} The profile is run {data.info.id}."
+        write(policy, self.policy_file, replace=True)
+        return policy, f"wrote {self.policy_file}. {advice.verdict}"
+
+    def finished(self, task: Task) -> FinishedRun | None:
+        kept = self.folder.finished(self._key(task))
+        if kept is None or (metric := self.metric or best_held_out(kept[1])) not in kept[1]:
+            return None
+        self.metric = metric
+        return FinishedRun(kept[0], kept[1][metric])
+
+    def run(self, task: Task, on_step: Callable[[int], None]) -> FinishedRun:
+        assert self.policy is not None
+        request = self._command.request(
+            task.name,
+            task.steps,
+            task.seed,
+            policy=to_text(task.policy, "json"),
+            later_policy=to_text(self.policy, "json"),
+            pattern=self._pattern,
+        )
+        named = named_files(request.arguments)
+        process = self._execute(request, on_step)
+        runs = [read_run(self.path, run) for run in process.report.runs]
+        data = self._training(runs, task.steps, process)
+        # After training, a script may fit another model in order to evaluate this one.
+        since = [one for one in runs if one.info.id >= data.info.id]
+        finals = {
+            name: float(curve.last)
+            for one in since
+            if len(one.steps) > 1
+            for name, curve in curves(one).items()
+        }
+        metric = self.metric or best_held_out(finals)
+        # Later on, the comparison is worth more than the time that stopping would save.
+        if metric is not None and task.role == "baseline":
+            self._check_evaluated(data, metric, task)
+        # Also without the metric, as another one can be asked for.
+        self.folder.keep(self._key(task), data, finals, process.report.sources, named)
+        if metric is None or metric not in finals:
+            raise GradsiftError(f"{self._no_metric(task, list(finals))} {process.output()}")
+        self.metric = metric
+        return FinishedRun(data, finals[metric])
+
+    def _key(self, task: Task) -> object:
+        return to_text(task.policy, "json"), task.steps, task.seed, self._pattern
+
+    def _profile(self) -> RunData:
+        total = self._command.total_steps
+        steps = max(FEWEST_STEPS, min(_MOST_PROFILED, total // 10))
+        request = self._command.request("trial-profile", total, 0, profiled_steps=steps)
+        named = named_files(request.arguments)
+        with progress.profiling(steps, total, most_runs(self._command.seeds)) as on_step:
+            process = self._execute(request, on_step)
+        data = read_run(self.path, process.report.runs[-1])
+        if process.report.steps < min(steps, accepted_steps(total).start):
+            raise _other_length(total, str(process.report.steps))
+        self.policy_file.unlink(missing_ok=True)  # It came from an earlier profile.
+        self.folder.keep("profile", data, {}, process.report.sources, named)
+        return data
+
+    def _execute(self, request: Request, on_step: Callable[[int], None]) -> RunProcess:
+        """Returns once the script has ended well, or its profile is stored."""
+        with self._ranks.start(request, self.folder.path / f"{request.name}.log") as process:
+            while (code := process.wait()) is None:
+                report = process.report
+                on_step(report.steps)
+                if report.profiled or self._problem(request, report):
+                    self._ranks.stop()
+                    break
+        if problem := self._problem(request, process.report):
+            raise problem
+        if code and not process.report.profiled:
+            raise process.crash(f"The run {request.name}")
+        self._ranks.wait()
+        if not process.report.runs:
+            raise GradsiftError(
+                f"{self._command.script} trained no model with a torch.optim optimizer in its own "
+                f"process, so there is nothing to try a policy on. {process.output()}"
+            )
+        on_step(process.report.steps)
+        return process
+
+    def _problem(self, request: Request, report: Report) -> GradsiftError | None:
+        """One that shows while the script is still running."""
+        if report.refusal is not None:
+            return GradsiftError(report.refusal)
+        if report.own_seed is not None and self._command.seeds > 1:
+            return GradsiftError(
+                f"The script sets its own seed ({report.own_seed}), so every seed of the trial "
+                f"would give the same run. Pass it the seed, as in --seed {SEED}. Or pass "
+                "--seeds 1 to gradsift, which measures the saving but gives no verdict."
+            )
+        most = accepted_steps(request.total_steps)[-1]
+        if len(report.runs) == 1 and report.steps > most:
+            return _other_length(request.total_steps, f"over {most}")
+        return None
+
+    def _training(self, runs: Sequence[RunData], steps: int, process: RunProcess) -> RunData:
+        """The one that has the steps that were asked for."""
+        fitting = [data for data in runs if data.info.steps in accepted_steps(steps)]
+        if len(fitting) != 1 and len(runs) > 1:
+            raise GradsiftError(
+                f"The script trained {len(runs)} models or optimizers in turn, for "
+                f"{', '.join(str(data.info.steps) for data in runs)} steps. A trial needs exactly "
+                f"one that trains for {STEPS}, here {steps}. Have it train one fold or phase."
+            )
+        if runs[-1].info.status != "finished":
+            raise GradsiftError(
+                f"The script exited before run {runs[-1].info.id} could be stored whole. Have it "
+                f"end without os._exit, and check the database. {process.output()}"
+            )
+        if not fitting:
+            raise _other_length(steps, str(runs[0].info.steps))
+        return fitting[0]
+
+    def _check_evaluated(self, data: RunData, metric: str, task: Task) -> None:
+        curve = curves(data).get(metric)
+        if curve is not None and not is_at_the_end(data, step := int(curve.steps[-1])):
+            raise GradsiftError(
+                f"The run {task.name} last gave {metric} after {step + 1} of its {task.steps} "
+                "steps. Have the script evaluate after its last step too, whatever their number."
+            )
+
+    def _no_metric(self, task: Task, logged: Sequence[str]) -> str:
+        if self._pattern:
+            return (
+                f"The run {task.name} printed no number that --pattern matches after it began to "
+                f"train, so it has no {self.metric}."
+            )
+        lacks = self.metric or "metric whose name marks it as validation, evaluation or test"
+        has = (
+            f"It logged {', '.join(logged)}. Name one with --metric, or read" if logged else "Read"
+        )
+        return (
+            f"The run {task.name} gave no {lacks}. {has} the script's result on held-out data "
+            "from its output, as in --metric val_loss --pattern 'val loss (\\S+)'."
+        )
+
+
+def _other_length(asked: int, made: str) -> GradsiftError:
+    return GradsiftError(
+        f"The script was asked for {asked} steps and made {made} weight updates. It must train "
+        f"afresh for {STEPS} updates, not epochs or batches: that is how the control is made "
+        "shorter. Check which of its options sets that, and that it resumes from no checkpoint."
+    )
