@@ -8,6 +8,7 @@ import typer
 
 from gradsift import api
 from gradsift.advisor import Comparison
+from gradsift.advisor.comparison.metric_names import is_bookkeeping
 from gradsift.advisor.comparison.outcomes import final_in_words
 from gradsift.cli import printing
 from gradsift.cli.options import Db, Json, MetricMode
@@ -63,7 +64,10 @@ def compare(
 def print_comparison(found: Comparison) -> None:
     sides = [side for side in (found.a, found.b, found.control) if side is not None]
     finals = {
-        name: [side.metrics.get(name) for side in sides] for one in sides for name in one.metrics
+        name: [side.metrics.get(name) for side in sides]
+        for one in sides
+        for name in one.metrics
+        if name == found.metric or not is_bookkeeping(name)
     }
     rows: list[tuple[object, ...]] = [
         ("steps", *(side.steps for side in sides)),

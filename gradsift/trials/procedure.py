@@ -105,7 +105,8 @@ def conduct(
     for name, policy in zip(names, policies, strict=True):
         steps = control_steps(_data(baselines), _data(done[name]), total_steps, without_drift=True)
         if steps in plain:
-            progress.drop(len(seeds), f"a run of {steps} steps is the control for {name}")
+            same = "saves no time" if steps == total_steps else "saves as much as another"
+            progress.drop(len(seeds), f"the {name} {same}")
         else:
             control = name.replace("policy", "control")
             plain[steps] = [run(Task(control, _PLAIN, steps, seed)) for seed in seeds]

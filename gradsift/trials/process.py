@@ -60,24 +60,12 @@ class RunProcess:
             return self._process.wait(_POLL_S)
         return None
 
-    def output(self) -> str:
-        """The end of what the script printed, as the last part of a message."""
-        with self._log.open("rb") as file:
-            file.seek(max(0, self._log.stat().st_size - _SHOWN_BYTES))
-            text = file.read().decode(errors="replace")
-        # Of a progress bar, only the last state is shown.
-        lines = (line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
-        shown = [f"    {line}" for one in lines if (line := _NOT_TEXT.sub("", one).rstrip())]
-        if not shown:
-            return "The script printed nothing."
-        return "\n".join([f"The script's last lines, from {self._log}:", *shown[-_SHOWN_LINES:]])
-
     def crash(self, what: str) -> GradsiftError:
         code = self._process.returncode
         how = f"failed with exit code {code}"
         if code < 0:
             how = f"was ended by signal {-code} ({signal.strsignal(-code)})"
-        return GradsiftError(f"{what} {how}. {self.output()}")
+        return GradsiftError(f"{what} {how}. {last_lines(self._log)}")
 
     def __enter__(self) -> Self:
         return self
@@ -106,3 +94,17 @@ class RunProcess:
                 # Python's start-up may print, and a killed process may leave half a line.
                 with contextlib.suppress(ValueError):
                     self.report = Report.model_validate(json.loads(line))
+
+
+def last_lines(log: Path) -> str:
+    """The end of what the script printed, as the last part of a message."""
+    text = ""
+    with contextlib.suppress(OSError), log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _SHOWN_BYTES))
+        text = file.read().decode(errors="replace")
+    # Of a progress bar, only the last state is shown.
+    lines = (line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+    shown = [f"    {line}" for one in lines if (line := _NOT_TEXT.sub("", one).rstrip())]
+    if not shown:
+        return "The script printed nothing."
+    return "\n".join([f"The script's last lines, from {log}:", *shown[-_SHOWN_LINES:]])

@@ -63,7 +63,7 @@ class Progress:
 
     def drop(self, runs: int, why: str) -> None:
         self._runs -= runs
-        self._say(f"the trial needs only {self._runs} runs, as {why}.")
+        self._say(f"{why}, so it needs no control runs of its own.")
 
     @contextlib.contextmanager
     def run(self, what: str, steps: int) -> Iterator[Callable[[int], None]]:

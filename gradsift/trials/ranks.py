@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -27,14 +26,12 @@ class Ranks:
         launched = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
         self.rank, self.count = 0, 1
         self._store: Any = None
+        self._run_store: Any = None
         self._run = 0
         if launched:
-            from torch import distributed
-
-            dist: Any = distributed  # Its type hints leave these names out.
-            store, self.rank, self.count = next(dist.rendezvous("env://"))
+            store, self.rank, self.count = next(_distributed().rendezvous("env://"))
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            self._store = dist.PrefixStore(f"gradsift-trial/{attempt}", store)
+            self._store = _distributed().PrefixStore(f"gradsift-trial/{attempt}", store)
 
     # On the first rank.
 
@@ -42,14 +39,15 @@ class Ranks:
         """Start a run on every rank."""
         if self._store is None:
             return RunProcess(request, log)
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        # The launcher's store has the earlier runs' keys, so each run's ranks meet in a new one.
+        host = os.environ["MASTER_ADDR"]
+        self._run_store = _distributed().TCPStore(host, 0, is_master=True, wait_for_workers=False)
+        port = self._run_store.port
         self._run += 1
         # Each rank has been given the database itself. Its URL may hold a password.
         order = {"request": request.model_dump() | {"db": None}, "log": str(log), "port": port}
         self._store.set(self._key("order"), json.dumps(order))
-        return RunProcess(request, log, _own_store(port))
+        return RunProcess(request, log, _store_at(port))
 
     def stop(self) -> None:
         """End the other ranks' processes. Do so first, or they would crash when ours ends."""
@@ -86,7 +84,7 @@ class Ranks:
             return self._store.check([self._key("stop")])
 
         log = log.with_suffix(f".rank{self.rank}.log")
-        with RunProcess(request, log, _own_store(port)) as process:
+        with RunProcess(request, log, _store_at(port)) as process:
             while (code := process.wait()) is None and not stopped():
                 pass
         if code and not stopped():
@@ -98,9 +96,15 @@ class Ranks:
         return f"{self._run}/{name}"
 
 
-def _own_store(port: int) -> dict[str, str]:
-    """A run's ranks meet in a store of their own: the launcher's has an earlier run's keys."""
-    return {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "False"}
+def _distributed() -> Any:
+    """Only a trial under a launcher needs torch in this process."""
+    import torch.distributed
+
+    return torch.distributed
+
+
+def _store_at(port: int) -> dict[str, str]:
+    return {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
 
 
 def _until(condition: Callable[[], bool]) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradsift.advisor.comparison.metric_names import best_held_out
+from gradsift.advisor.comparison.metric_names import best_held_out, is_bookkeeping
 from gradsift.advisor.comparison.outcomes import curves
 from gradsift.advisor.comparison.quality import is_at_the_end
 from gradsift.advisor.recommendation.choice import FEWEST_STEPS
@@ -21,7 +21,7 @@ from gradsift.trials import progress
 from gradsift.trials.folder import TrialFolder, named_files
 from gradsift.trials.messages import Report, Request
 from gradsift.trials.procedure import FinishedRun, Task, accepted_steps, most_runs
-from gradsift.trials.process import RunProcess
+from gradsift.trials.process import last_lines
 from gradsift.trials.ranks import Ranks
 
 STEPS, SEED = "{steps}", "{seed}"
@@ -90,10 +90,7 @@ class ScriptRunner:
 
     def finished(self, task: Task) -> FinishedRun | None:
         kept = self.folder.finished(self._key(task))
-        if kept is None or (metric := self.metric or best_held_out(kept[1])) not in kept[1]:
-            return None
-        self.metric = metric
-        return FinishedRun(kept[0], kept[1][metric])
+        return None if kept is None else self._scored(task, *kept)
 
     def run(self, task: Task, on_step: Callable[[int], None]) -> FinishedRun:
         assert self.policy is not None
@@ -106,27 +103,32 @@ class ScriptRunner:
             pattern=self._pattern,
         )
         named = named_files(request.arguments)
-        process = self._execute(request, on_step)
-        runs = [read_run(self.path, run) for run in process.report.runs]
-        data = self._training(runs, task.steps, process)
+        report = self._execute(request, on_step)
+        runs = [read_run(self.path, run) for run in report.runs]
+        data = self._training(task, runs)
         # After training, a script may fit another model in order to evaluate this one.
-        since = [one for one in runs if one.info.id >= data.info.id]
-        finals = {
-            name: float(curve.last)
-            for one in since
-            if len(one.steps) > 1
-            for name, curve in curves(one).items()
-        }
+        since = [one for one in runs if one.info.id >= data.info.id and len(one.steps) > 1]
+        finals = {name: float(curve.last) for one in since for name, curve in curves(one).items()}
+        # Also if it lacks the metric, as another one can be asked for.
+        self.folder.keep(self._key(task), data, finals, report.sources, named)
+        return self._scored(task, data, finals)
+
+    def _scored(self, task: Task, data: RunData, finals: Mapping[str, float]) -> FinishedRun:
         metric = self.metric or best_held_out(finals)
-        # Later on, the comparison is worth more than the time that stopping would save.
-        if metric is not None and task.role == "baseline":
-            self._check_evaluated(data, metric, task)
-        # Also without the metric, as another one can be asked for.
-        self.folder.keep(self._key(task), data, finals, process.report.sources, named)
         if metric is None or metric not in finals:
-            raise GradsiftError(f"{self._no_metric(task, list(finals))} {process.output()}")
+            shown = [name for name in finals if not is_bookkeeping(name)]
+            raise GradsiftError(f"{self._no_metric(task, shown)} {self._output(task.name)}")
+        # For a later run, the comparison is worth more than the time that stopping would save.
+        if task.role == "baseline":
+            self._check_evaluated(data, metric, task)
         self.metric = metric
         return FinishedRun(data, finals[metric])
+
+    def _log(self, name: str) -> Path:
+        return self.folder.path / f"{name}.log"
+
+    def _output(self, name: str) -> str:
+        return last_lines(self._log(name))
 
     def _key(self, task: Task) -> object:
         return to_text(task.policy, "json"), task.steps, task.seed, self._pattern
@@ -137,17 +139,17 @@ class ScriptRunner:
         request = self._command.request("trial-profile", total, 0, profiled_steps=steps)
         named = named_files(request.arguments)
         with progress.profiling(steps, total, most_runs(self._command.seeds)) as on_step:
-            process = self._execute(request, on_step)
-        data = read_run(self.path, process.report.runs[-1])
-        if process.report.steps < min(steps, accepted_steps(total).start):
-            raise _other_length(total, str(process.report.steps))
+            report = self._execute(request, on_step)
+        data = read_run(self.path, report.runs[-1])
+        if report.steps < min(steps, accepted_steps(total).start):
+            raise _other_length(total, str(report.steps))
         self.policy_file.unlink(missing_ok=True)  # It came from an earlier profile.
-        self.folder.keep("profile", data, {}, process.report.sources, named)
+        self.folder.keep("profile", data, {}, report.sources, named)
         return data
 
-    def _execute(self, request: Request, on_step: Callable[[int], None]) -> RunProcess:
+    def _execute(self, request: Request, on_step: Callable[[int], None]) -> Report:
         """Returns once the script has ended well, or its profile is stored."""
-        with self._ranks.start(request, self.folder.path / f"{request.name}.log") as process:
+        with self._ranks.start(request, self._log(request.name)) as process:
             while (code := process.wait()) is None:
                 report = process.report
                 on_step(report.steps)
@@ -162,10 +164,10 @@ class ScriptRunner:
         if not process.report.runs:
             raise GradsiftError(
                 f"{self._command.script} trained no model with a torch.optim optimizer in its own "
-                f"process, so there is nothing to try a policy on. {process.output()}"
+                f"process, so there is nothing to try a policy on. {self._output(request.name)}"
             )
         on_step(process.report.steps)
-        return process
+        return process.report
 
     def _problem(self, request: Request, report: Report) -> GradsiftError | None:
         """One that shows while the script is still running."""
@@ -182,8 +184,9 @@ class ScriptRunner:
             return _other_length(request.total_steps, f"over {most}")
         return None
 
-    def _training(self, runs: Sequence[RunData], steps: int, process: RunProcess) -> RunData:
+    def _training(self, task: Task, runs: Sequence[RunData]) -> RunData:
         """The one that has the steps that were asked for."""
+        steps = task.steps
         fitting = [data for data in runs if data.info.steps in accepted_steps(steps)]
         if len(fitting) != 1 and len(runs) > 1:
             raise GradsiftError(
@@ -194,7 +197,7 @@ class ScriptRunner:
         if runs[-1].info.status != "finished":
             raise GradsiftError(
                 f"The script exited before run {runs[-1].info.id} could be stored whole. Have it "
-                f"end without os._exit, and check the database. {process.output()}"
+                f"end without os._exit, and check the database. {self._output(task.name)}"
             )
         if not fitting:
             raise _other_length(steps, str(runs[0].info.steps))

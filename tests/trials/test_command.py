@@ -155,7 +155,6 @@ def test_advice_without_rules_ends_the_trial_after_the_profile():
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("train(steps); print('score 3')", "It logged loss. Name one with --metric.*\n    score 3"),
         ("train(10**9)", "asked for 20 steps and made over 21"),
         ("train(5)", "asked for 20 steps and made 5"),
         ("print('hello')", "trained no model with a torch.optim optimizer.*\n    hello"),
@@ -170,6 +169,17 @@ def test_a_script_that_cannot_be_tried_stops_the_trial_in_its_first_run(code, me
         "trial", "--total-steps=20", "--policy=advice.yaml", "train.py", "{steps}", fails=True
     )
     assert re.search(message, said) and "run 2 of" not in said
+
+
+def test_a_run_without_the_metric_shows_its_output_and_is_kept():
+    Path("train.py").write_text(
+        f"{LOOP}train(steps); gradsift.log(score=3, num_tokens=9); print('bye')"
+    )
+    command = "--total-steps=20", "--policy=advice.yaml", "train.py", "{steps}"
+    for options in ((), ("--metric", "scor")):
+        said = cli("trial", *options, *command, fails=True)
+        assert re.search("It logged loss, score. Name one with --metric.*\n    bye\n$", said)
+    assert len(list_runs(locate(None))) == 1
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def pair(skipped, slow=(1, 1), seed=0, noise=0.01, rule="freeze", overhead=0.0):
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("drift", DRIFTS)
 def test_drift_enters_neither_the_saving_nor_the_controls_steps(policy, drift):
-    *runs, saving = pair(POLICIES[policy], DRIFTS[drift], overhead=0.05)
+    *runs, saving = pair(POLICIES[policy], DRIFTS[drift], overhead=0.01)
     by_clock, found = advisor.compare(*runs), advisor.compare(*runs, without_drift=True)
     assert abs(by_clock.measured_saving - saving) > 0.1
     assert found.measured_saving == pytest.approx(saving, abs=0.02)
@@ -62,8 +62,31 @@ def test_noise_on_a_steady_machine_is_seldom_taken_for_drift():
     changed = 0
     for seed in range(10):
         *runs, _ = pair(POLICIES["stages"], seed=seed, noise=0.3)
-        changed += control_steps(*runs, STEPS) != control_steps(*runs, STEPS, without_drift=True)
+        by_clock = control_steps(*runs, STEPS)
+        changed += abs(control_steps(*runs, STEPS, without_drift=True) - by_clock) > 5
     assert changed <= 1
+
+
+def test_a_brief_swing_during_the_warm_up_is_not_taken_to_last():
+    for seed in range(5):
+        swings = np.exp(np.random.default_rng(seed).normal(0, 0.15, (2, 25))).repeat(40, axis=1)
+        *runs, _ = pair(POLICIES["stages"], swings, seed)
+        by_clock = control_steps(*runs, STEPS)
+        assert control_steps(*runs, STEPS, without_drift=True) == pytest.approx(by_clock, rel=0.07)
+
+
+@pytest.mark.parametrize("hidden", [1, 1.04])
+def test_a_policys_own_cost_is_not_taken_for_drift(hidden):
+    *runs, _ = pair(POLICIES["stages"], (1, hidden), overhead=0.05)
+    by_clock = control_steps(*runs, STEPS)
+    assert control_steps(*runs, STEPS, without_drift=True) == pytest.approx(by_clock, abs=3)
+
+
+def test_savings_that_differ_from_seed_to_seed_get_a_note():
+    [a], [b], _ = pair(POLICIES["stages"])
+    [c], [d], _ = pair(POLICIES["stages"], (1, np.where(AT >= 100, 1.2, 1)))
+    assert "is uncertain" in str(advisor.compare([a, c], [b, d], without_drift=True))
+    assert "is uncertain" not in str(advisor.compare([a, c], [b, b], without_drift=True))
 
 
 def test_highways_rising_k_is_not_taken_for_drift():

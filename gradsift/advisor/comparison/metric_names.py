@@ -20,7 +20,9 @@ _HIGHER = re.compile(
     r"|spearmanr?|rewards?|returns?)\b"
 )
 # Trainers log these beside the results, as in `eval_runtime`.
-_BOOKKEEPING = re.compile(r"\b(runtime|time|seconds?|ms|samples|tokens|steps|size|count|num)\b")
+_BOOKKEEPING = re.compile(
+    r"\b(runtime|time|seconds?|ms|samples|tokens|steps|size|count|num|flos)\b"
+)
 
 
 def _words(name: str) -> str:
@@ -32,7 +34,12 @@ def is_held_out(name: str) -> bool:
     words = _words(name)
     if not _HELD_OUT.search(words) or _TRAINING.search(words):
         return False
-    return mode_of(name) is not None or not _BOOKKEEPING.search(words)
+    return not is_bookkeeping(name)
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether the name marks a count or a timing, which says nothing of quality."""
+    return mode_of(name) is None and bool(_BOOKKEEPING.search(_words(name)))
 
 
 def looks_like_training(name: str) -> bool:

@@ -27,6 +27,8 @@ from gradsift.records import Mode, RunData
 _SAME_TIME = 0.1
 # Drift that changes a saving by less than this is not mentioned.
 _SLIGHT_DRIFT = 0.02
+# Savings that differ by more than this between seeds do not fix the control's length.
+_UNSTEADY = 0.1
 
 
 @dataclass(frozen=True)
@@ -154,7 +156,7 @@ def compare(
         policy=applied_policy(runs[0]),
         notes=(
             *_notes(baselines[0], runs[0]),
-            *(_drift_notes(baselines, runs, saving) if without_drift else ()),
+            *(_drift_notes(baselines, runs, savings) if without_drift else ()),
             *_control_notes(b, control, controls),
             *quality.notes,
         ),
@@ -172,19 +174,27 @@ def _time_ratios(
     return ratios
 
 
-def _drift_notes(baselines: Sequence[RunData], runs: Sequence[RunData], saving: float) -> list[str]:
+def _drift_notes(
+    baselines: Sequence[RunData], runs: Sequence[RunData], savings: Sequence[float]
+) -> list[str]:
+    notes = []
+    by_clock = 1 - statistics.fmean(_time_ratios(baselines, runs, False))
+    if abs(by_clock - statistics.fmean(savings)) >= _SLIGHT_DRIFT:
+        notes.append(
+            f"The machine's speed drifted. By the clock, the policy saved {by_clock:.1%}. The "
+            "measured saving and the control's steps leave the drift out, and the times do not."
+        )
     if any(drift.slowdown(a, b) is None for a, b in zip(baselines, runs, strict=True)):
-        return [
+        notes.append(
             "The policy skipped work in nearly every step, so a change in the machine's speed "
             "cannot be told from its saving. A longer guards.warmup would show such a change."
-        ]
-    by_clock = 1 - statistics.fmean(_time_ratios(baselines, runs, False))
-    if abs(by_clock - saving) < _SLIGHT_DRIFT:
-        return []
-    return [
-        f"The machine's speed drifted. By the clock, the policy saved {by_clock:.1%}. The measured "
-        "saving and the control's steps leave the drift out, and the times in seconds do not."
-    ]
+        )
+    if max(savings) - min(savings) > _UNSTEADY:
+        notes.append(
+            f"The seeds saved from {min(savings):.0%} to {max(savings):.0%}, so the control's "
+            "length is uncertain. If the machine was busy, repeat the trial on an idle one."
+        )
+    return notes
 
 
 def _predicted(a: RunData, b: RunData) -> float | None:

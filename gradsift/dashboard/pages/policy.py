@@ -124,7 +124,9 @@ def _outcome(
             else f"The recommendation saves {recommended.time_saved if recommended else 0:.1%}."
         )
         if not all(rule.exact for rule in policy.rules):
-            text += " Only the time is predicted: check the quality with gradsift trial."
+            text += (
+                " Only the time is predicted: check the quality with the command gradsift trial."
+            )
     return [*widgets.headline(text), widgets.bullets(warnings, "warnings")]
 
 
