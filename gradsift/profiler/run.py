@@ -24,6 +24,7 @@ from gradsift.profiler.probes.probed_step import ProbedStep
 from gradsift.profiler.probes.sweeps import SweepLimit
 from gradsift.profiler.statistics.clipping import ClipRecorder
 from gradsift.profiler.statistics.collector import StatisticsCollector
+from gradsift.profiler.statistics.losses import LossRecorder
 from gradsift.profiler.statistics.pretrained import with_trained_flags
 from gradsift.profiler.timing.step_tracer import StepTracer
 from gradsift.records import Status, Step
@@ -116,6 +117,7 @@ class ProfileRun(Run):
         self._derivatives = DerivativeWatch(target.error_handler, lambda: self._runner.depth > 0)
         self._described_derivatives = False
         self._clips = ClipRecorder(target, self._clock, channel, self._runner.call)
+        self._losses = LossRecorder(self._clock)
         self._runner.call(self._start)
 
     def _start(self) -> None:
@@ -160,6 +162,7 @@ class ProfileRun(Run):
 
     def _on_backward(self, backward: Backward) -> Callable[[], None] | None:
         self._clips.forget()  # If no update used those gradients, a scaler threw them away.
+        self._losses.on_backward(backward)
         if self._probed is not None:
             self._probed.on_backward(backward)
         return self._tracer.on_backward(backward.roots)
@@ -186,6 +189,7 @@ class ProfileRun(Run):
         if optimizer != 0 or not self._leads:
             return
         self._tracer.end(pending)
+        self._losses.add_to(pending)
         probed, self._probed = self._probed, None
         if probed is not None and (note := probed.end(pending)):
             self._writer.note(note)
@@ -198,7 +202,10 @@ class ProfileRun(Run):
             # Lazy parameters have their sizes by now, and the model may have moved.
             model = self._tracer.model or self._target.describe()
             model = dataclasses.replace(
-                model, unfused=unfused(self._target), other_derivatives=self._derivatives.seen
+                model,
+                unfused=unfused(self._target),
+                other_derivatives=self._derivatives.seen,
+                optimizers=len(self._target.optimizers),
             )
             self._writer.put(with_trained_flags(model, self._target))
             self._writer.set_device(self._target.device_name())

@@ -11,6 +11,7 @@ from gradsift.records.run import RunData, RunInfo, RunKind, Status
 from gradsift.records.series import Flags, Floats, Integers, Row, Series
 from gradsift.records.statistics import (
     HEADS,
+    LOSS,
     MAGNITUDE_BINS,
     MAGNITUDE_EDGES,
     NORM_DECAY,
@@ -21,6 +22,7 @@ from gradsift.records.trial import Mode, Score, Trial
 
 __all__ = [
     "HEADS",
+    "LOSS",
     "MAGNITUDE_BINS",
     "MAGNITUDE_EDGES",
     "NORM_DECAY",

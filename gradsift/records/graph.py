@@ -18,6 +18,8 @@ class Node:
     parameter: int | None = None
     #: The branch whose output it is.
     branch: str | None = None
+    #: It gave a single number, or ran outside the model. Such nodes at the top make up the loss.
+    outside: bool = False
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,8 @@ class Model:
     engine: Engine | None = None
     #: Whether the loop took derivatives other than by a plain `backward()`. None if unknown.
     other_derivatives: bool | None = None
+    #: How many optimizers a profile watched.
+    optimizers: int = 1
 
     @property
     def may_clear_flags(self) -> bool:

@@ -47,7 +47,7 @@ class RunData:
     info: RunInfo
     model: Model
     steps: Sequence[Step]
-    #: Has every stored statistic, "histogram", and every name in `TIMINGS` and `HEADS`.
+    #: Has every stored statistic, "histogram", `LOSS`, and every name in `TIMINGS` and `HEADS`.
     #: One that the run did not measure has no rows.
     series: Mapping[str, Series]
     graph: Graph | None = None

@@ -34,6 +34,8 @@ class Pass:
     nested: bool
     #: Autograd's own nodes, one for each op, until the pass ends.
     nodes: list[Any]
+    #: The ops that gave a single number, and that the roots reach through no other kind.
+    scalars: set[int]
     handles: list[RemovableHandle] = field(default_factory=list)
 
     def release(self) -> None:
@@ -75,7 +77,7 @@ class GraphTracer:
             return not recurrent and not autograd.yields_scalar(nodes[op])
 
         joins, residuals = find_residuals(ops, self.calls.calls, self._layers, may_join)
-        seen = Pass(ops, joins, residuals, autograd.in_backward(), nodes)
+        seen = Pass(ops, joins, residuals, autograd.in_backward(), nodes, _top_scalars(ops, nodes))
         for op in {*(join.op for join in joins), *(residual.join for residual in residuals)}:
             if ops[op].name == node_names.IN_PLACE:
                 confirm = self._target.error_handler.wrap(_confirmer(seen, op))
@@ -156,6 +158,16 @@ class GraphTracer:
             return next(near, called.get(name, never))
 
         return position
+
+
+def _top_scalars(ops: list[Op], nodes: list[Any]) -> set[int]:
+    scalars: set[int] = set()
+    waiting = {0}
+    for index, op in enumerate(ops):
+        if index in waiting and autograd.yields_scalar(nodes[index]):
+            scalars.add(index)
+            waiting.update(op.inputs)
+    return scalars
 
 
 def _confirmer(seen: Pass, op: int) -> Callable[[Any, Any], None]:

@@ -42,6 +42,8 @@ class TimedPass:
     unrolled: list[tuple[range, float]]
     #: What its measured times were multiplied by, to cover the passes that it stands for.
     factor: float
+    #: For each op, the value of `Node.outside`.
+    outside: list[bool]
 
 
 class TimedStep:
@@ -129,7 +131,11 @@ class TimedStep:
                 (ops, sum(seconds[n] * parts[n] for n in ops) / (sum(seconds[n] for n in ops) or 1))
                 for ops in self._unrolled(seen.ops, owners)
             ]
-            passes.append(TimedPass(seen, seconds, shares, unrolled, factor))
+            outside = [
+                op.sequence is not None and (owner is None or index in seen.scalars)
+                for index, (op, owner) in enumerate(zip(seen.ops, owners, strict=True))
+            ]
+            passes.append(TimedPass(seen, seconds, shares, unrolled, factor, outside))
             for owner, spent, part in zip(owners, seconds, parts, strict=True):
                 if owner is None:
                     unplaced += spent

@@ -112,4 +112,5 @@ class TypicalStep:
                     shares=timed.shares[index],
                     parameter=op.parameter,
                     branch=cuts.get(index),
+                    outside=timed.outside[index],
                 )
