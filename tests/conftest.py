@@ -15,7 +15,7 @@ from gradsift.advisor.cost.reliability import UNRELIABLE
 from gradsift.attach.compat import kineto, patches
 from tests import zoo
 from tests.forking import fork_server
-from tests.timings import store_recorded_timings
+from tests.timings import store_as_a_real_run
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -152,7 +152,7 @@ def runs_db(tmp_path_factory):
     case, model, optimizer = zoo.start("pre_ln")
     with gradsift.profile(model, optimizer, db=db, name="watched", steps=40) as run:
         zoo.train(case, model, optimizer, 40, run)
-    store_recorded_timings(db)
+    store_as_a_real_run(db)
     policies = {"baseline": gradsift.Policy(format=1, rules=()), "faster": gradsift.recommend(db)}
     for name, chosen in policies.items():
         case, model, optimizer = zoo.start("pre_ln")

@@ -16,7 +16,9 @@ from pathlib import Path
 import torch
 
 import gradsift
+from gradsift.records import LOSS, Row
 from gradsift.store import documents, locate, read_run
+from gradsift.store.arrays import pack_series
 from tests import zoo
 
 FILE = Path(__file__).with_suffix(".json")
@@ -45,15 +47,33 @@ def with_recorded_timings(data, backward_share=None):
     return dataclasses.replace(data, graph=graph, steps=steps)
 
 
-def store_recorded_timings(db=None):
+def as_a_real_run(data, backward_share=None):
+    """With recorded timings, a rate that has begun to decay, and a loss that clearly falls.
+
+    The zoo's batches are so small that a few dozen steps do not show the fall.
+    """
+    data = with_recorded_timings(data, backward_share)
+    steps = [*data.steps[:-1], data.steps[-1]._replace(lr=0.99 * data.steps[-1].lr)]
+    losses = data.series[LOSS]
+    falling = dataclasses.replace(losses, values=3 / (2 + losses.steps[:, None] / 10))
+    return dataclasses.replace(data, steps=steps, series={**data.series, LOSS: falling})
+
+
+def store_as_a_real_run(db=None):
     """The same for the latest stored run."""
-    data = with_recorded_timings(read_run(locate(db)))
+    data = as_a_real_run(read_run(locate(db)))
+    run, last, losses = data.info.id, data.steps[-1], data.series[LOSS]
+    rows = list(map(Row, losses.values, losses.measured))
+    series = {"run_id": run, "name": LOSS, **pack_series(losses.steps.tolist(), rows)}
     with contextlib.closing(sqlite3.connect(locate(db))) as connection, connection:
-        connection.execute("UPDATE steps SET overhead_ms = 0 WHERE run_id = ?", [data.info.id])
-        connection.execute(
-            "UPDATE documents SET body = ? WHERE run_id = ? AND name = 'graph'",
-            [documents.dump(data.graph), data.info.id],
-        )
+        execute = connection.execute
+        execute("UPDATE steps SET overhead_ms = 0 WHERE run_id = ?", [run])
+        execute("UPDATE steps SET lr = ? WHERE run_id = ? AND step = ?", [last.lr, run, last.step])
+        graph = documents.dump(data.graph)
+        execute("UPDATE documents SET body = ? WHERE run_id = ? AND name = 'graph'", [graph, run])
+        execute("DELETE FROM series WHERE run_id = ? AND name = ?", [run, LOSS])
+        columns = ", ".join(series)
+        execute(f"INSERT INTO series ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?)", [*series.values()])
 
 
 def _record():

@@ -13,7 +13,7 @@ from gradsift.advisor.analysis import ranks
 from gradsift.advisor.analysis.kernels import LayerKernels, summarize_kernels
 from gradsift.advisor.analysis.layers import LayerSummary, summarize
 from gradsift.advisor.analysis.savings import Savings
-from gradsift.advisor.analysis.thresholds import Threshold, sentence
+from gradsift.advisor.analysis.thresholds import Threshold
 from gradsift.advisor.comparison.outcomes import applied_policy
 from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.findings import diagnose
@@ -68,6 +68,8 @@ class Report:
     weighed: tuple[Considered, ...] = ()
     thresholds: tuple[Threshold, ...] = ()
     highway: HighwayAdvice | None = None
+    #: What the terminal says of those two.
+    remarks: tuple[str, ...] = ()
     #: For an applied run: its saving as a share, judged by its own full steps.
     time_saved: float | None = None
     #: For an applied run: in how many steps each guard held a rule back.
@@ -82,19 +84,19 @@ def report(data: RunData, estimates: Estimates | None = None) -> Report:
     estimates = estimates or Estimates(data)
     findings = diagnose(data, estimates)
     advice = recommend(data, findings=findings, estimates=estimates)
-    limits = [sentence(advice.thresholds)] if advice.thresholds else []
     return Report(
         run=data.info,
         verdict=advice.verdict,
         time=time,
         policy=advice.policy,
-        notes=(*advice.cautions, *limits, *notes),
+        notes=(*advice.cautions, *notes),
         findings=tuple(findings),
         layers=tuple(summarize(data)),
         kernels=tuple(summarize_kernels(data)),
         weighed=advice.weighed,
         thresholds=advice.thresholds,
         highway=advice.highway,
+        remarks=advice.remarks,
     )
 
 

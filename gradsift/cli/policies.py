@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from gradsift.advisor.analysis.thresholds import sentence
 from gradsift.advisor.cost.preview import preview
 from gradsift.advisor.cost.pricing import ANY_LENGTH
 from gradsift.advisor.recommendation.candidates import GoalName
@@ -52,9 +51,7 @@ def recommend(
     policy, advice = advise(
         read_run(locate(db), run, prefer="profile"), total_steps, goal, min_cosine
     )
-    remarks = [*advice.cautions, *([sentence(advice.thresholds)] if advice.thresholds else [])]
-    if advice.highway.along:
-        remarks.insert(0, advice.highway.sentence)
+    remarks = [*advice.cautions, *advice.remarks]
     if output is not None:
         write(policy, output, replace=force)
     if json or output is None:

@@ -37,9 +37,7 @@ def print_report(report: Report) -> None:
         line(f"gradsift itself added {time.overhead:.1%} to the run's time.")
     for finding in report.findings:
         _print_finding(finding)
-    if report.highway is not None and report.highway.sentence not in report.notes:
-        line(f"\n{report.highway.sentence}")
-    for note in report.notes:
+    for note in (*report.remarks, *report.notes):
         line(f"\nnote: {note}")
     print_weighed(report.weighed)
     _print_layers(report)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gradsift.advisor import Comparison
-from gradsift.advisor.recommendation.choice import FEWEST_STEPS
+from gradsift.advisor.recommendation.limits import FEWEST_STEPS
 from gradsift.cli import printing
 from gradsift.cli.compare import print_comparison
 from gradsift.cli.options import Db, Json, MetricMode, Models, Pattern, Script, TotalSteps

@@ -76,7 +76,7 @@ def run_demo(db: Database, recipe: Recipe, progress: Progress, seed: int = 0) ->
     return Result(
         profile_id=profiled.id,
         policy_file=str(policy_file),
-        advice=" ".join([advice.verdict, advice.highway.sentence, *advice.cautions]),
+        advice=" ".join([advice.verdict, advice.highway.brief, *advice.cautions]),
         baseline=compared.a,
         policy=compared.b,
         control=outcome(control),

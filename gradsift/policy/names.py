@@ -7,7 +7,9 @@ import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from gradsift.records import Model, ancestors
+from gradsift.records import Model, ancestors, label
+
+_FEW = 2
 
 
 def _regex(pattern: str) -> str:
@@ -67,3 +69,13 @@ def names_for(model: Model, chosen: frozenset[int]) -> tuple[str, ...]:
             [name for parameter in others for name in parameter.names],
         )
     )
+
+
+def in_words(model: Model, prefix: frozenset[int]) -> str:
+    """How many of the layers that train a prefix holds, or else the few that it leaves."""
+    learning, columns = model.learning_parameters(), model.columns_by_layer()
+    layers = {name: own for name in columns if (own := learning.intersection(columns[name]))}
+    rest = [name for name, own in layers.items() if not own <= prefix]
+    if len(rest) <= min(_FEW, len(layers) // 2):
+        return f"every layer but {' and '.join(map(label, rest))}"
+    return f"the first {len(layers) - len(rest)} of {len(layers)} layers"

@@ -10,7 +10,7 @@ from typing import Any
 from gradsift.advisor.comparison.metric_names import best_held_out, is_bookkeeping
 from gradsift.advisor.comparison.outcomes import curves
 from gradsift.advisor.comparison.quality import is_at_the_end
-from gradsift.advisor.recommendation.choice import FEWEST_STEPS
+from gradsift.advisor.recommendation.limits import FEWEST_STEPS
 from gradsift.api import advise
 from gradsift.errors import GradsiftError, say
 from gradsift.policy import Policy

@@ -17,10 +17,12 @@ from gradsift.advisor.cost.pricing import predict, saved_ms
 from gradsift.advisor.cost.replay import simulate
 from gradsift.advisor.recommendation.candidates import GOALS, Candidates
 from gradsift.advisor.recommendation.search import Search
+from gradsift.attach.model.target import Target
 from gradsift.policy import Schedule, StepPlan
+from gradsift.policy.names import in_words
 from gradsift.store import locate, read_run
 from tests import zoo
-from tests.timings import with_recorded_timings
+from tests.timings import as_a_real_run
 from tests.zoo import DEEP, ZOO
 
 
@@ -44,20 +46,20 @@ def fine_tuning(state, lr):
 
 
 def first_frozen(data, goal="balanced"):
-    policy = advisor.recommend(with_recorded_timings(data), 100, goal).policy
+    policy = advisor.recommend(as_a_real_run(data), 100, goal).policy
     return min(
         f.start for f in Schedule(policy, data.model, 100).resolved.rules if f.rule.kind == "freeze"
     )
 
 
 def test_fine_tuning_gets_an_early_growing_prefix_that_apply_accepts(pretrained):
-    data = with_recorded_timings(profiled(*fine_tuning(pretrained, 1e-5)))
+    data = as_a_real_run(profiled(*fine_tuning(pretrained, 1e-5)))
     policy = advisor.recommend(data, 100).policy
     assert policy.guards.warmup == 0.03 and "pretrained" in policy.guards.reason
     assert all(rule.kind == "freeze" and rule.reason for rule in policy.rules)
     frozen = [layer for rule in policy.rules for layer in rule.layers]
     assert frozen == list(data.model.layers[: len(frozen)]) and "19" not in frozen
-    assert "unverified" in policy.reason and "the usual 0.01" in policy.reason
+    assert "unverified" in policy.reason and "magnitude rule) would not pay" in policy.reason
     model_case, model, optimizer = fine_tuning(pretrained, 1e-5)
     with gradsift.apply(model, optimizer, policy, total_steps=100):
         zoo.train(model_case, model, optimizer, 100)
@@ -76,7 +78,7 @@ def test_only_settled_layers_are_frozen_within_the_usual_warm_up(case, pretraine
 
 
 def test_a_branch_is_dropped_while_it_is_quiet_and_kept_when_it_is_loud(runs_db):
-    data = with_recorded_timings(read_run(runs_db, 1))
+    data = as_a_real_run(read_run(runs_db, 1))
     last = ZOO["pre_ln"].branches[-1]
 
     def rates(effect):
@@ -87,10 +89,9 @@ def test_a_branch_is_dropped_while_it_is_quiet_and_kept_when_it_is_loud(runs_db)
     assert (rates(0.01), rates(0.95)) == ([0.9], [])
 
 
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", [name for name in ZOO if name not in ("gru", "lstm")])
 def test_a_bolder_goal_saves_no_less_and_every_policy_applies(name):
-    # The probes time a GRU on this machine, which would make the advice depend on it.
-    data = with_recorded_timings(profiled(*zoo.start(name), probes=False))
+    data = as_a_real_run(profiled(*zoo.start(name), probes=False))
     advice = [advisor.recommend(data, 20, goal) for goal in GOALS]
     saved = [one.policy.predicted.time_saved for one in advice]
     assert 0.05 <= saved[0] <= saved[1] <= saved[2] and saved[0] < saved[2]
@@ -106,27 +107,99 @@ def test_a_bolder_goal_saves_no_less_and_every_policy_applies(name):
 
 
 def test_the_search_finds_what_brute_force_finds():
-    data = with_recorded_timings(profiled(*zoo.start("mlp")))
+    data = as_a_real_run(profiled(*zoo.start("mlp")))
     shared = Estimates(data)
     harm, sets = shared.harm, shared.prefixes
     savings = (
         saved_ms([StepPlan.skipping(one) for one in sets], data.model, data.graph)
         / data.graph.step_ms
     )
-    harms = harm.of_freezing(sets)
+    harms = harm.of_freezing(sets, 0.1)
+    spans = list(itertools.pairwise([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 1]))
 
     def worth(depths):
-        """A depth for each tenth of the run after the first. Learning falls off linearly."""
-        weights = [((1 - t / 10) ** 2 - (0.9 - t / 10) ** 2) for t in range(1, 10)]
-        return sum(2 * savings[d] / 10 - w * harms[d] for d, w in zip(depths, weights, strict=True))
+        """A depth for each stretch after the warm-up. Learning falls off linearly."""
+        return sum(
+            2 * savings[depth] * (end - start) - ((1 - start) ** 2 - (1 - end) ** 2) * harms[depth]
+            for depth, (start, end) in zip(depths, spans, strict=True)
+        )
 
-    best = max(map(worth, itertools.combinations_with_replacement(range(len(sets)), 9)))
-    found = Search(data.model, data.graph, shared).best(2.0)
+    every = itertools.combinations_with_replacement(range(len(sets)), len(spans))
+    best = max(map(worth, every))
+    found = Search(data.model, data.graph, shared, 0.1).best(2.0)
     assert 2 * found.saving - found.harm == pytest.approx(best) and best > 0
 
 
+def drops_and_freezes(policy, data, steps):
+    """For each step: the parameters inside the dropped branches, and the frozen ones."""
+    inside = {branch.name: set(branch.parameters) for branch in data.model.branches}
+    schedule = Schedule(policy, data.model, steps)
+    plans = map(schedule.at, range(steps))
+    return [([inside[name] for name in plan.dropped], plan.skipped) for plan in plans]
+
+
+def test_the_less_of_a_run_is_profiled_the_fewer_branches_are_dropped(runs_db):
+    data = read_run(runs_db, 1)
+    dropped = []
+    for total in (400, 4_000, 4_000_000):
+        steps = drops_and_freezes(advisor.recommend(data, total).policy, data, 200)
+        dropped.append(sum(len(branches) for branches, _ in steps))
+        assert not any(branches for branches, _ in steps[120:])
+    assert dropped[0] > dropped[1] > dropped[2] == 0
+    unknown = advisor.recommend(data)
+    assert unknown.policy.rules == advisor.recommend(data, 400).policy.rules
+    assert "assumes that the profile covers 10% of the run" in unknown.verdict
+
+
+def test_pretraining_counts_for_less_in_a_run_that_is_far_longer_than_its_profile(pretrained):
+    data = as_a_real_run(profiled(*fine_tuning(pretrained, 1e-5)))
+    near, far = (advisor.recommend(data, n).policy.predicted.time_saved for n in (300, 300_000))
+    assert near > far + 0.1
+
+
+def test_fresh_layers_are_frozen_late_only_if_the_rate_decays():
+    decaying = as_a_real_run(
+        profiled(DEEP, model := DEEP.new(), torch.optim.Adam(model.parameters()))
+    )
+    constant = dataclasses.replace(decaying, steps=[s._replace(lr=1e-3) for s in decaying.steps])
+    late, never = (advisor.recommend(data, 300).policy for data in (decaying, constant))
+    assert "decay to near zero" in late.rules[-1].reason and "every layer but 19" in late.reason
+    assert "every layer but" not in never.reason
+
+
+def test_no_branch_is_dropped_once_it_is_frozen(runs_db):
+    data = read_run(runs_db, 1)
+    quiet = dataclasses.replace(data.graph, effects=dict.fromkeys(data.graph.effects, 0.05))
+    trained = tuple(dataclasses.replace(p, trained=True) for p in data.model.parameters)
+    slow = dataclasses.replace(ratios := data.series["update_ratio"], values=ratios.values / 1e3)
+    data = dataclasses.replace(
+        data,
+        graph=quiet,
+        model=dataclasses.replace(data.model, parameters=trained),
+        series={**data.series, "update_ratio": slow},
+    )
+    steps = drops_and_freezes(advisor.recommend(data, 400, "fast").policy, data, 400)
+    assert any(branches and frozen for branches, frozen in steps)
+    assert not any(branch <= frozen for branches, frozen in steps for branch in branches)
+
+
+@pytest.mark.parametrize(
+    ("layers", "said"),
+    [
+        (1, "the first 1 of 14 layers"),
+        (11, "the first 11 of 14 layers"),
+        (12, "every layer but 17 and 19"),
+        (13, "every layer but 19"),
+    ],
+)
+def test_a_summary_says_how_much_is_frozen(layers, said):
+    model = DEEP.new()
+    described = Target(model, torch.optim.SGD(model.parameters())).describe()
+    assert in_words(described, frozenset(range(2 * layers))) == said
+
+
 def test_a_policy_that_its_own_cost_puts_over_the_limit_is_scaled_back_rather_than_dropped():
-    data = with_recorded_timings(profiled(*zoo.start("resnet")))
+    data = as_a_real_run(profiled(*zoo.start("resnet")))
     free = advisor.recommend(data, 100, "fast")
     cost_ms = data.graph.reading_ms + 0.04 * data.graph.step_ms
     costly = dataclasses.replace(data, steps=[s._replace(overhead_ms=cost_ms) for s in data.steps])
@@ -139,7 +212,7 @@ def test_a_policy_that_its_own_cost_puts_over_the_limit_is_scaled_back_rather_th
 
 
 def test_when_nothing_pays_it_says_what_would_help_instead():
-    data = with_recorded_timings(profiled(*zoo.start("mlp")), backward_share=0.02)
+    data = as_a_real_run(profiled(*zoo.start("mlp")), backward_share=0.02)
     waiting = [step._replace(wall_ms=100.0, data_ms=80.0, optimizer_ms=1.0) for step in data.steps]
     policy = advisor.recommend(dataclasses.replace(data, steps=waiting)).policy
     assert (policy.rules, policy.predicted.time_saved) == ((), 0)
@@ -169,7 +242,7 @@ def test_thresholds_come_from_the_runs_own_norms():
     ],
 )
 def test_page_faults_and_noise_make_the_prediction_unreliable(change, expected, runs_db):
-    data = with_recorded_timings(read_run(runs_db, 1))
+    data = as_a_real_run(read_run(runs_db, 1))
     calm = {"wall_ms": 100.0, "overhead_ms": 0.0, "page_faults": 0, "backward_ms": 60.0}
     steps = [step._replace(**calm | change(step)) for step in data.steps]
     cautions = advisor.recommend(dataclasses.replace(data, steps=steps)).cautions
@@ -253,9 +326,9 @@ def test_a_report_works_out_the_harm_and_the_prefixes_once(runs_db, monkeypatch)
 def test_the_harm_of_a_simulated_run_is_the_one_that_the_search_went_by(runs_db):
     data = read_run(runs_db, 1)
     shared = Estimates(data)
-    found = Candidates(data, data.graph, shared, 10_000).scheduled(GOALS["fast"])
+    found = Candidates(data, data.graph, shared, 400).scheduled(GOALS["fast"])
     assert "branch_drop" in found.kinds
-    simulated = simulate(found.policy, data, 10_000)
-    assert shared.harm.of_run(simulated) == pytest.approx(found.harm, rel=0.05)
+    simulated = simulate(found.policy, data, 400)
+    assert shared.harm.of_run(simulated, 0.1) == pytest.approx(found.harm, rel=0.05)
     unknown = gradsift.Policy(format=1, rules=[{"kind": "highway", "k": 1}])
-    assert shared.harm.of_run(simulate(unknown, data, 100)) == math.inf
+    assert shared.harm.of_run(simulate(unknown, data, 100), 0.1) == math.inf

@@ -7,15 +7,12 @@ import pytest
 
 import gradsift
 from gradsift import advisor
-from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.cost.pricing import predict
-from gradsift.advisor.recommendation.candidates import Candidate, Candidates
 from gradsift.advisor.recommendation.highway import DEFINITION, advise
-from gradsift.policy import Schedule
 from gradsift.records import Level, PassTimes, Probe, RecurrentTiming
 from gradsift.store import read_run
 from tests import zoo
-from tests.timings import with_recorded_timings
+from tests.timings import as_a_real_run
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +21,7 @@ def gru(tmp_path_factory):
     case, model, optimizer = zoo.start("gru")
     with gradsift.profile(model, optimizer, db=db, steps=30):
         zoo.train(case, model, optimizer, 30)
-    data = with_recorded_timings(read_run(db))
+    data = as_a_real_run(read_run(db))
     # The recurrent layer takes 80% of a step.
     share = 0.4 * data.graph.step_ms * (np.array(data.model.modules) == "rnn")
     series = {
@@ -37,7 +34,7 @@ def gru(tmp_path_factory):
 
 @pytest.fixture
 def gpt(runs_db):
-    return with_recorded_timings(read_run(runs_db, 1), backward_share=2 / 3)
+    return as_a_real_run(read_run(runs_db, 1), backward_share=2 / 3)
 
 
 def probe(step, cosines, *, along="time", length=100, **timings):
@@ -86,13 +83,16 @@ def test_the_rule_is_the_faster_way_and_exact_if_that_is_nearly_as_fast(
 ):
     races = (RecurrentTiming("rnn", 100, exact_ms, base_ms, 1),)
     data = having(gru, probe(3, {0: [0.9, 0.9, 0.999]}, races=races))
-    policy = advisor.recommend(data).policy
-    assert "k = 2 reaches" in policy.reason
+    advice = advisor.recommend(data)
+    policy = advice.policy
+    assert "k = 2 reaches" in advice.highway.sentence
+    assert (advice.highway.sentence in policy.reason) == (k is not None)
+    assert "This model is recurrent (rnn)" in policy.reason
     if k is None:
-        assert "highway" not in [rule.kind for rule in policy.rules]
-        assert "not recommended" in policy.reason
+        assert policy.rules == () and "not recommended" in advice.highway.sentence
+        assert policy.reason.endswith("backward pass, would not pay here.")
     else:
-        assert policy.rules[-1].k == k
+        assert [rule.k for rule in policy.rules] == [k]
         alone = advise(data).policy()
         assert predict(alone, data, 1000) == pytest.approx(0.8 * (1 - ms / 100), abs=0.01)
 
@@ -110,7 +110,7 @@ def test_through_residual_connections_it_is_slower_and_devices_are_a_projection(
     # With F = 1 and B = 2: 3 / (1 + ⌈24 / N⌉ / 24 · (2 + 4 · 1.2) + 5 · 0.02).
     assert (advice.highway.speedup, advice.highway.devices) == (pytest.approx(3 / 7.9), 4)
     assert "2.6 times slower; it would be faster from about 4 devices (a projection)" in (
-        advice.policy.reason
+        advice.highway.sentence
     )
     assert "highway" not in [rule.kind for rule in advice.policy.rules]
     tried = gradsift.Policy(format=1, guards={"warmup": 0}, rules=[{"kind": "highway", "k": 4}])
@@ -118,7 +118,8 @@ def test_through_residual_connections_it_is_slower_and_devices_are_a_projection(
 
 
 def test_the_cosine_is_adjustable(runs_db):
-    assert "k = 4 reaches a cosine of 1 " in gradsift.recommend(runs_db, min_cosine=1).reason
+    advice = advisor.recommend(read_run(runs_db, 1), min_cosine=1)
+    assert "k = 4 reaches a cosine of 1 " in advice.highway.sentence
     for wrong in (0, 99, True, "0.9", float("nan")):
         with pytest.raises(gradsift.GradsiftError, match="min_cosine must be"):
             gradsift.recommend(runs_db, min_cosine=wrong)
@@ -130,26 +131,8 @@ def test_a_recurrent_call_is_one_node_and_its_weights_have_their_share(gru):
     assert 0 < sum(node.shares) < 1
 
 
-def test_with_other_rules_it_keeps_its_guards_and_they_keep_their_warm_up(gru):
-    timing = RecurrentTiming("rnn", 100, 90, 10, 1)
-    data = having(gru, probe(3, {0: [0.9, 0.999]}, races=(timing,)))
-    candidates = Candidates(data, data.graph, Estimates(data), 1000)
-    alone = candidates.highway(advise(data))
-    rules = [
-        {"kind": "freeze", "layers": "embed"},
-        {"kind": "periodic", "layers": "head.bias", "skip_every": 3},
-    ]
-    other = gradsift.Policy(format=1, rules=rules)
-    both = candidates.together(alone, Candidate("Skipping", other, 0.1, 0.0)).policy
-    assert (both.guards.warmup, both.guards.min_density) == (0, 0)
-    assert both.guards.reason == alone.policy.guards.reason is not None
-
-    def steps(policy, kind):
-        schedule = Schedule(policy, data.model, 1000)
-        return [n for n in range(1000) if any(a.kind == kind for a in schedule.at(n).actions)]
-
-    assert steps(both, "highway") == steps(alone.policy, "highway") == list(range(1000))
-    assert steps(both, "freeze") == steps(other, "freeze") == list(range(100, 1000))
-    ours, theirs = steps(both, "periodic"), steps(other, "periodic")
-    assert ours[0] >= theirs[0] >= 100 and ours[-260:] == theirs[-260:]
-    assert len(ours) == pytest.approx(len(theirs), abs=6)
+def test_with_several_objectives_only_the_exact_pass_is_offered(gru):
+    data = having(gru, probe(3, {0: [0.9, 0.999]}, races=(RecurrentTiming("rnn", 100, 50, 10, 1),)))
+    two = dataclasses.replace(data, model=dataclasses.replace(data.model, optimizers=2))
+    chosen = [[rule.k for rule in advisor.recommend(one).policy.rules] for one in (data, two)]
+    assert chosen == [[1], ["exact"]]

@@ -43,7 +43,15 @@ def test_report(db):
     assert "should save" in report["verdict"]
     assert [layer["layer"] for layer in report["layers"][:2]] == ["tokens", "positions"]
     assert "Guards held a rule back: warmup in 4" in cli("report")
-    assert "the usual 0.01 would skip" in cli("report", "--run", "1")
+
+
+def test_what_would_not_pay_gets_one_printed_line_and_the_json_keeps_the_rest(db):
+    for text in (cli("report", "--run", "1"), cli("recommend", "-o", "policy.yaml")):
+        assert [text.count(word) for word in ("Highway-BP", "(the magnitude rule)")] == [1, 1]
+        assert "k =" not in text and "threshold" not in text
+    assert "k =" not in Path("policy.yaml").read_text()
+    report = strict_json(cli("report", "--run", "1", "--json"))
+    assert "k =" in report["highway"]["sentence"] and len(report["thresholds"]) == 4
 
 
 def test_recommend_writes_what_python_recommends_and_check_accepts_it(db):
@@ -56,7 +64,7 @@ def test_recommend_writes_what_python_recommends_and_check_accepts_it(db):
 
 def test_recommend_takes_a_goal(db):
     for goal in ("careful", "fast"):
-        assert "the usual 0.01" in cli("recommend", "--goal", goal, "-o", f"{goal}.yaml")
+        assert "should save" in cli("recommend", "--goal", goal, "-o", f"{goal}.yaml")
         assert gradsift.Policy.load(f"{goal}.yaml") == gradsift.recommend(goal=goal)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 import gradsift
 from tests import zoo
 from tests.reference import everything
-from tests.timings import store_recorded_timings
+from tests.timings import store_as_a_real_run
 
 
 class Net(nn.Module):
@@ -266,6 +266,6 @@ def test_the_advisor_clears_flags_only_if_the_profile_saw_no_other_derivative(de
         if derivative:
             torch.autograd.grad(case.loss(model), list(model.parameters()))
         zoo.train(case, model, optimizer, 5, run)
-    store_recorded_timings("gradsift.db")
+    store_as_a_real_run("gradsift.db")
     freezes = [rule for rule in gradsift.recommend(goal="fast").rules if rule.kind == "freeze"]
     assert {rule.clear_flags for rule in freezes} == {None if derivative else True}

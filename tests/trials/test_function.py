@@ -14,7 +14,7 @@ from tests import zoo
 from tests.command import cli
 from tests.forking import FORKED_PYTHON
 from tests.profiler.test_tracing import Clock, Slow
-from tests.timings import store_recorded_timings
+from tests.timings import store_as_a_real_run
 
 FIRST = {"kind": "freeze", "layers": 0}
 
@@ -137,7 +137,7 @@ def test_quality_is_unverified_until_a_trial_has_run():
         return {"held_out": case.loss(model)}
 
     train(40, 0, gradsift.profile)
-    store_recorded_timings()
+    store_as_a_real_run()
     policy = gradsift.recommend()
     assert "unverified" in policy.reason
     found = gradsift.trial(train, policy, total_steps=20, metric="held_out", seeds=2)

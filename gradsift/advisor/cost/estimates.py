@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from functools import cached_property
 
+from gradsift.advisor.analysis.structure import Structure
 from gradsift.advisor.cost.harm import Harm
 from gradsift.records import Model, RunData
 
 
 class Estimates:
-    """A profile's harm model and prefixes, for its findings and its recommendations to share."""
+    """A profile's harm model, structure and prefixes, for its findings and advice to share."""
 
     def __init__(self, data: RunData) -> None:
         self._data = data
@@ -21,8 +22,15 @@ class Estimates:
         return Harm(self._data, self._data.graph)
 
     @cached_property
+    def structure(self) -> Structure:
+        assert self._data.graph is not None
+        return Structure(self._data.model, self._data.graph)
+
+    @cached_property
     def prefixes(self) -> list[frozenset[int]]:
-        return prefixes(self._data.model)
+        """Those that leave each output's last layer to train."""
+        outputs = self.structure.output_parameters()
+        return [prefix for prefix in prefixes(self._data.model) if prefix.isdisjoint(outputs)]
 
 
 def prefixes(model: Model) -> list[frozenset[int]]:

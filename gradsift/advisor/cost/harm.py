@@ -12,20 +12,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradsift.advisor.analysis.layers import rate_still_rising, representative_steps
+from gradsift.advisor.analysis.layers import rate_decays, rate_still_rising, representative_steps
 from gradsift.advisor.cost.pricing import dropped_flags, flags
 from gradsift.advisor.cost.replay import SimulatedRun
 from gradsift.policy import DropBranches, SkipParameters
 from gradsift.records import Floats, Graph, RunData
 
+#: The share of a run that the benchmarks profile. It is assumed where a run's length is unknown.
+USUALLY_PROFILED = 0.1
 # What a share of the loss decrease costs when it is lost. Others cannot make up for a fresh layer.
-_LOST = 2.1
-# For settled layers they can, until few are left: their share counts to this power.
-_SETTLED_POWER = 4
-# Trained weights that a step moves by more than this are being learnt anew.
-_SETTLED_RATIO = 3e-3
+_LOST = 2.9
+# Adapters on frozen, pretrained weights make up for each other in part.
+_LOST_IN_ADAPTERS, _BASE_OVER_ADAPTERS = 1.7, 10
+# For settled layers others can, until few are left: their share counts to this power.
+_LOST_IF_SETTLED, _SETTLED_POWER = 1.5, 4
+# Trained weights that a step moves by more than this, as is usual from scratch, are learnt anew.
+_SETTLED_RATIO = 1e-3
 # From this effect up, a branch's own learning counts in full.
 _FULL_EFFECT = 0.5
+# The part of a dropped branch's harm that the later steps, which drop nothing, do not make up for.
+_LASTING = 0.5
 
 
 def of_training_less(saving: float) -> float:
@@ -33,13 +39,19 @@ def of_training_less(saving: float) -> float:
     return -math.log(max(1.0 - saving, 1e-9))
 
 
-def weight_at(times: Floats) -> Floats:
-    """What learning is worth at points in the run, from 0 to 1. The mean is 1."""
-    return 2.0 * (1.0 - times)
+def dropping_weights(times: Floats, profiled: float) -> Floats:
+    """What the harms of dropping count for at points in the run, from 0 to 1.
+
+    A branch that is idle in a profile is less so later, so the evidence loses weight with time.
+    """
+    return _LASTING * np.sqrt(np.maximum(times / profiled, 1.0))
 
 
 class Harm:
-    """Estimates the learning that is lost when parameters are skipped or branches dropped."""
+    """Estimates the learning that is lost when parameters are skipped or branches dropped.
+
+    `profiled` is always the share of the whole run that the profile covers.
+    """
 
     def __init__(self, data: RunData, graph: Graph) -> None:
         model = data.model
@@ -48,9 +60,14 @@ class Harm:
         self.loss_shares: Floats = decrease / decrease.sum() if decrease.any() else decrease
         self._ratios = _later_means(data, "update_ratio")
         self._rising = rate_still_rising(data)
+        #: Whether the learning rate has begun to fall, which makes late freezing cheap.
+        self.rate_decays = rate_decays(data)
         judged = [p.size * (p.trained is not None and p.trainable) for p in model.parameters]
         self._judged = np.array(judged, float)
         self._trained = self._judged * [bool(p.trained) for p in model.parameters]
+        base = sum(p.size for p in model.parameters if p.trained and not p.trainable)
+        adapters = base > _BASE_OVER_ADAPTERS * sum(p.size for p in model.parameters if p.trainable)
+        self._lost = _LOST_IN_ADAPTERS if adapters else _LOST
 
         branches = model.branches or ()
         effects = np.array([graph.effects.get(branch.name, 1.0) for branch in branches])
@@ -72,10 +89,20 @@ class Harm:
         )
         return ((2 * self._trained @ members > judged) & slow & (not self._rising)).tolist()
 
-    def of_freezing(self, sets: Sequence[frozenset[int]]) -> Floats:
-        """While each set of parameters is frozen."""
+    def of_freezing(self, sets: Sequence[frozenset[int]], profiled: float) -> Floats:
+        """While each set of parameters is frozen, before `freezing_weights`."""
         lost = self.loss_shares @ flags(sets, len(self.loss_shares))
-        return _LOST * np.where(self.settled(sets), lost**_SETTLED_POWER, lost)
+        # Further ahead than it was tested, pretraining is given less and less credit.
+        credit = math.sqrt(min(1.0, profiled / USUALLY_PROFILED))
+        settled = _LOST_IF_SETTLED * lost ** (1 + (_SETTLED_POWER - 1) * credit)
+        return np.where(self.settled(sets), settled, self._lost * lost)
+
+    def freezing_weights(self, times: Floats) -> Floats:
+        """What learning is worth at points in the run, from 0 to 1."""
+        weights = 2.0 * (1.0 - times)
+        # Unless the rate decays, to freeze every layer is just to end the run early.
+        ending_early = 1 / (self._lost * times.clip(min=0.5))
+        return weights if self.rate_decays else np.maximum(weights, ending_early)
 
     def of_dropping(self, frozen: Sequence[frozenset[int]]) -> tuple[Floats, Floats]:
         """For each branch, beside each frozen set: the two harms of dropping it.
@@ -86,21 +113,22 @@ class Harm:
         training = ~flags(frozen, len(self.loss_shares))
         return self._own @ training, self._before @ training
 
-    def of_run(self, simulated: SimulatedRun) -> float:
+    def of_run(self, simulated: SimulatedRun, profiled: float) -> float:
         """Over a whole run. It is infinite for an inexact action that has no estimate here."""
-        plans = simulated.plans
+        plans, times = simulated.plans, simulated.times
         inexact = (action for plan in plans for action in plan.actions if not action.exact)
         if not all(isinstance(action, SkipParameters | DropBranches) for action in inexact):
             return math.inf
         skipped = [plan.skipped for plan in plans]
-        harms = self.of_freezing(skipped)
+        harms = self.freezing_weights(times) * self.of_freezing(skipped, profiled)
         if any(plan.dropped for plan in plans):
             dropped = dropped_flags(plans, simulated.policy.model)
             same_part = np.equal.outer(simulated.parts, simulated.parts) * simulated.shares[:, None]
             rates = dropped @ (same_part / same_part.sum(axis=0))
             own, error = self.of_dropping(skipped)
-            harms += (np.vectorize(of_training_less)(rates) * own + rates * error).sum(axis=0)
-        return float(simulated.shares @ (weight_at(simulated.times) * harms))
+            both = np.vectorize(of_training_less)(rates) * own + rates * error
+            harms += dropping_weights(times, profiled) * both.sum(axis=0)
+        return float(simulated.shares @ harms)
 
 
 def _later_means(data: RunData, statistic: str) -> Floats:

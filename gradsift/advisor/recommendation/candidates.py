@@ -10,14 +10,13 @@ from typing import Literal, NamedTuple
 
 from gradsift.advisor.analysis.thresholds import Threshold
 from gradsift.advisor.cost.estimates import Estimates
-from gradsift.advisor.cost.harm import of_training_less
-from gradsift.advisor.cost.pricing import predict, saving
+from gradsift.advisor.cost.harm import USUALLY_PROFILED, of_training_less
+from gradsift.advisor.cost.pricing import ANY_LENGTH, predict, saving
 from gradsift.advisor.cost.replay import simulate
 from gradsift.advisor.recommendation.highway import HighwayAdvice
 from gradsift.advisor.recommendation.search import SHORT_WARMUP, Drop, Search, SearchResult, Stage
-from gradsift.policy import Guards, Policy, Rule
-from gradsift.policy.names import covers, names_for
-from gradsift.policy.resolved import ResolvedPolicy
+from gradsift.policy import Guards, Policy
+from gradsift.policy.names import in_words, names_for
 from gradsift.policy.rules import RULES
 from gradsift.policy.rules.base import Setting
 from gradsift.policy.rules.branch_drop import BranchDrop
@@ -40,7 +39,7 @@ class Goal(NamedTuple):
 
 GOALS: dict[GoalName, Goal] = {
     "careful": Goal(0.8, 0.5),
-    "balanced": Goal(2.0, 0.95),
+    "balanced": Goal(1.6, 0.9),
     "fast": Goal(3.0, 1.0),
 }
 #: A smaller saving is lost in the noise of timing, and not worth any risk to quality.
@@ -83,17 +82,21 @@ class Candidate:
 class Candidates:
     """Makes the policies that the advisor chooses among, for one profile."""
 
-    def __init__(self, data: RunData, graph: Graph, estimates: Estimates, total_steps: int) -> None:
+    def __init__(
+        self, data: RunData, graph: Graph, estimates: Estimates, total_steps: int | None
+    ) -> None:
         self._data = data
         self._model = data.model
         self._graph = graph
         self._estimates = estimates
         self._harm = estimates.harm
-        self._total_steps = total_steps
+        self._total_steps = total_steps or ANY_LENGTH
+        self._profiled = data.info.steps / total_steps if total_steps else USUALLY_PROFILED
 
     def scheduled(self, goal: Goal) -> Candidate | None:
         """The best mix of `freeze` and `branch_drop` that stays within the goal's limit."""
-        search, price = Search(self._model, self._graph, self._estimates), goal.price
+        search = Search(self._model, self._graph, self._estimates, self._profiled)
+        price = goal.price
         candidate = last = None
         while price > _LOWEST_PRICE:
             found = search.best(price)
@@ -129,17 +132,6 @@ class Candidates:
             text, harm = f"Using Highway-BP with k = {k} in {layers}", 1 - (advice.cosine or 0) ** 2
         return self._predicted(Candidate(text, policy, 0.0, harm))
 
-    def together(self, highway: Candidate, other: Candidate) -> Candidate | None:
-        """None if the other skips the recurrent layers, whose time is then no longer there."""
-        [rule] = highway.policy.rules
-        for resolved in ResolvedPolicy(other.policy, self._model, self._total_steps).rules:
-            names = [self._model.parameters[n].name for n in resolved.affected_parameters]
-            if covers(rule.layers, [*names, *resolved.targets.modules]):
-                return None
-        text = f"{other.text}, and {highway.text[0].lower()}{highway.text[1:]},"
-        policy = _combined(other.policy, highway.policy)
-        return self._predicted(Candidate(text, policy, 0.0, other.harm + highway.harm))
-
     def _predicted(self, candidate: Candidate) -> Candidate:
         """With its saving from a full simulation, in place of an estimate."""
         saved = predict(candidate.policy, self._data, self._total_steps)
@@ -149,13 +141,13 @@ class Candidates:
         policy = Policy(format=FORMAT, rules=(setting.rule,))
         steps = _FEW_STEPS if len(self._model.layers) < _MANY_LAYERS else _FEWEST_STEPS
         simulated = simulate(policy, self._data, self._total_steps, steps)
-        saved, harm = saving(simulated, self._data), self._harm.of_run(simulated)
+        saved, harm = saving(simulated, self._data), self._harm.of_run(simulated, self._profiled)
         return Candidate(setting.text, policy, saved, harm)
 
     def _from_search(self, found: SearchResult) -> Candidate:
         guards = Guards()
         if found.stages and found.stages[0].after == SHORT_WARMUP:
-            reason = "The first layers are pretrained, so they need only a short warm-up."
+            reason = "The layers that are frozen first are pretrained, so a short warm-up will do."
             guards = Guards(warmup=SHORT_WARMUP, reason=reason)
         rules = (*self._freezes(found, guards), *self._drops(found, guards))
         policy = Policy(format=FORMAT, guards=guards, rules=rules)
@@ -169,10 +161,11 @@ class Candidates:
             why = (
                 "They are pretrained and barely change, so the later layers can make up for them."
                 if settled
-                else f"They accounted for {share:.0%} of the loss decrease in the profile, so they "
-                f"train for the first {stage.after:.0%} of the run. From there on, the advisor "
-                "estimates that the time is worth more than what they would still learn."
+                else f"They accounted for {share:.0%} of the loss decrease in the profile, and "
+                f"train for the first {stage.after:.0%} of the run."
             )
+            if self._harm.rate_decays and not settled:
+                why += " This assumes that the learning rate goes on to decay to near zero."
             reason = f"Freezing these layers saves {stage.saving - before.saving:.0%} of a step."
             after = _unless_warmup(stage.after, guards)
             layers = names_for(self._model, added)
@@ -190,24 +183,31 @@ class Candidates:
             largest = max(self._graph.effects.get(name, 1.0) for name in names)
             reason = (
                 "In the profile, leaving out any one of these residual branches would have changed "
-                f"the gradient that reaches the earlier layers by {largest:.0%} or less."
+                f"the gradient that reaches the earlier layers by {largest:.0%} or less. Branches "
+                f"matter more as training goes on, so this ends at {drop.until:.0%} of the run."
             )
-            after = _unless_warmup(drop.after, guards)
-            yield BranchDrop(layers=names, rate=drop.rate, after=after, reason=reason)
+            after = _unless_warmup(Guards().warmup, guards)
+            yield BranchDrop(
+                layers=names, rate=drop.rate, after=after, until=drop.until, reason=reason
+            )
 
     def _text(self, found: SearchResult) -> str:
         parts = []
-        if found.drops:
-            count = len(self._model.branches or ())
+        if drops := found.drops.values():
             parts.append(
-                f"leaving {len(found.drops)} of {count} residual branches out of some backward "
-                "passes"
+                f"leaving {len(drops)} of {len(self._model.branches or ())} residual branches out "
+                f"of some backward passes until {max(drop.until for drop in drops):.0%} of the run"
             )
         if found.stages:
-            growing = "more and more of " if len(found.stages) > 1 else ""
-            start = f"{found.stages[0].after:.0%}"
-            parts.append(f"freezing {growing}the first layers after {start} of the run")
-        return " and ".join(parts).capitalize()
+            first, last = (
+                f"{in_words(self._model, stage.prefix)} from {stage.after:.0%} of the run"
+                for stage in (found.stages[0], found.stages[-1])
+            )
+            growing = f", growing to {last}," if len(found.stages) > 1 else ""
+            parts.append(f"freezing {first}{growing}")
+        text = ", and ".join(parts)
+        closing = "," if len(parts) > 1 and not text.endswith(",") else ""
+        return text[:1].upper() + text[1:] + closing
 
 
 def _unless_warmup(after: float, guards: Guards) -> float | None:
@@ -218,23 +218,3 @@ def _unless_warmup(after: float, guards: Guards) -> float | None:
 def low_norm(thresholds: Sequence[Threshold]) -> tuple[float, float] | None:
     """The middle one of a run's own thresholds, as `ProfileFacts` holds it."""
     return (thresholds[1].threshold, thresholds[1].skips) if thresholds else None
-
-
-def _combined(skipping: Policy, highway: Policy) -> Policy:
-    """Both policies' rules, under guards that let the highway rule act as it would alone."""
-    rules, guards = skipping.rules, skipping.guards
-    if highway.guards != Guards():
-        # Its warm-up is 0, so the other rules have to carry theirs as a start of their own.
-        rules = tuple(_after_warmup(rule, guards) for rule in rules)
-        ramp = round(guards.warmup + guards.ramp, 6)
-        guards = guards.model_copy(
-            update={key: getattr(highway.guards, key) for key in highway.guards.model_fields_set}
-            | {"ramp": ramp}
-        )
-    return Policy(format=FORMAT, guards=guards, rules=(*rules, *highway.rules))
-
-
-def _after_warmup(rule: Rule, guards: Guards) -> Rule:
-    # The ramp now starts at step 0. Waiting for half of the old one skips no more than that did.
-    start = round(guards.warmup + guards.ramp / 2, 6) if rule.obeys_ramp else guards.warmup
-    return rule.model_copy(update={"after": max(rule.after or 0.0, start)})

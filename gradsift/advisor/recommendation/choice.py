@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from gradsift.advisor.analysis.thresholds import Threshold, sentence, thresholds
 from gradsift.advisor.cost import reliability
 from gradsift.advisor.cost.estimates import Estimates
-from gradsift.advisor.cost.pricing import ANY_LENGTH
+from gradsift.advisor.cost.harm import USUALLY_PROFILED
 from gradsift.advisor.findings import check_of, diagnose
-from gradsift.advisor.recommendation import highway
+from gradsift.advisor.recommendation import highway, limits
 from gradsift.advisor.recommendation.candidates import (
     GOALS,
     WORTHWHILE,
@@ -23,8 +23,12 @@ from gradsift.policy import Policy
 from gradsift.policy.schema import FORMAT, Predicted, Source, from_text
 from gradsift.records import Finding, Graph, RunData
 
-FEWEST_STEPS = 20
-_UNVERIFIED = "Its effect on quality is unverified: gradsift.trial can test it."
+_UNVERIFIED = "Its effect on quality is unverified: `gradsift trial` can test it."
+_ASSUMED = (
+    f"This assumes that the profile covers {USUALLY_PROFILED:.0%} of the run. For a longer run, "
+    "give the recommendation its total steps."
+)
+_NO_THRESHOLD = "Skipping layers whose gradients are small (the magnitude rule) would not pay here."
 _SAME = "The gradients stay the same, up to rounding."
 
 
@@ -53,6 +57,8 @@ class Recommendation:
     thresholds: tuple[Threshold, ...] = ()
     #: Why the prediction may be off.
     cautions: tuple[str, ...] = ()
+    #: On Highway-BP and the `magnitude` rule: a line each, or more for one that is recommended.
+    remarks: tuple[str, ...] = ()
 
 
 def recommend(
@@ -66,59 +72,52 @@ def recommend(
     """A caller who has the run's `findings` and `estimates` can save working them out again."""
     estimates = estimates or Estimates(data)
     probed = highway.advise(data, min_cosine)
-    limits = thresholds(data) if data.info.kind == "profile" else ()
-    if obstacle := _obstacle(data):
-        enough = data.info.steps >= FEWEST_STEPS
-        return Recommendation(None, obstacle, thresholds=limits if enough else (), highway=probed)
+    profiled = data.info.kind == "profile" and data.info.steps >= limits.FEWEST_STEPS
+    low_norms = thresholds(data) if profiled else ()
+    if obstacle := limits.why_no_answer(data):
+        return Recommendation(None, obstacle, probed, thresholds=low_norms)
     assert data.graph is not None
-    if doubt := _doubt(data, data.graph, estimates):
-        policy = _finished(None, doubt, data, limits, probed)
-        return Recommendation(policy, doubt, thresholds=limits, highway=probed)
+    findings = diagnose(data, estimates) if findings is None else findings
+    if doubt := limits.why_no_rules(data, findings, estimates):
+        return Recommendation(_finished(None, [doubt], data), doubt, probed, thresholds=low_norms)
 
     aim = GOALS[goal]
-    candidates = Candidates(data, data.graph, estimates, total_steps or ANY_LENGTH)
-    scheduled = candidates.scheduled(aim)
-    tried = [*([scheduled] if scheduled else []), *candidates.single_rules(limits, aim)]
+    candidates = Candidates(data, data.graph, estimates, total_steps)
+    if limits.several_objectives(data, estimates):
+        probed = highway.advise(data, min_cosine, only_exact=True)
+    limit = limits.why_no_skipping(data, estimates)
+    lossy = [] if limit else [candidates.scheduled(aim), *candidates.single_rules(low_norms, aim)]
+    tried = [one for one in (*lossy, candidates.highway(probed)) if one is not None]
     best = max((c for c in tried if c.within(aim)), key=lambda c: c.worth(aim), default=None)
-    if faster := candidates.highway(probed):
-        tried.append(faster)
-        # It costs next to no quality, so no skipping of the same layers competes with it.
-        if faster.within(aim):
-            both = best and candidates.together(faster, best)
-            tried += [both] if both else []
-            best = both or faster
     if best is None:
-        why = _why_not(tried, data.graph)
-        verdict = f"{why} {_instead(diagnose(data, estimates) if findings is None else findings)}"
+        verdict = f"{limit or _why_not(tried, data.graph)} {_instead(findings)}"
     else:
-        quality = _quality(best.policy, data)
         # Rounded as in the policy file, or the two could show different percentages.
-        saving = round(best.saving, 3)
-        verdict = f"{best.text} should save {saving:.0%} of training time. {quality}"
+        saving = f"{best.text} should save {round(best.saving, 3):.0%} of training time."
+        # Only the estimate of harm depends on the run's length, and a limit means there is none.
+        assumed = None if total_steps else _ASSUMED
+        verdict = " ".join(filter(None, [saving, _quality(best.policy, data), limit or assumed]))
+    remarks = [probed.brief] if probed.along else []
+    if any(one.kinds == "magnitude" for one in tried):
+        remarks.append(sentence(low_norms) if best and best.kinds == "magnitude" else _NO_THRESHOLD)
     return Recommendation(
-        policy=_finished(best, verdict, data, limits, probed),
+        policy=_finished(best, [verdict, *remarks], data),
         verdict=verdict,
         weighed=tuple(
             Considered(c.kinds, c.text, c.saving, c.against_control, c is best) for c in tried
         ),
-        thresholds=limits,
+        thresholds=low_norms,
         cautions=tuple(reliability.cautions(data)) if best else (),
+        remarks=tuple(remarks),
         highway=probed,
     )
 
 
-def _finished(
-    best: Candidate | None,
-    verdict: str,
-    data: RunData,
-    limits: tuple[Threshold, ...],
-    probed: HighwayAdvice,
-) -> Policy:
+def _finished(best: Candidate | None, reasons: Sequence[str], data: RunData) -> Policy:
     policy = best.policy if best else Policy(format=FORMAT, rules=())
-    said = [verdict, probed.along and probed.sentence, limits and sentence(limits)]
     return policy.model_copy(
         update={
-            "reason": " ".join(part for part in said if part),
+            "reason": " ".join(reasons),
             "predicted": Predicted(time_saved=round(best.saving, 3) if best else 0),
             "source": Source(run=data.info.id, model=data.model.name),
         }
@@ -136,8 +135,8 @@ def _quality(policy: Policy, data: RunData) -> str:
 def _why_not(tried: Sequence[Candidate], graph: Graph) -> str:
     backward = min(1.0, sum(node.ms for node in graph.nodes) / graph.step_ms)
     cause = (
-        "every policy that saves time would probably lose more quality than a shorter run"
-        if any(candidate.saving >= WORTHWHILE for candidate in tried)
+        "every policy that saves time would probably lose about as much quality, or more"
+        if backward >= 2 * WORTHWHILE or any(one.saving >= WORTHWHILE for one in tried)
         else f"backward operations take {backward:.0%} of a step, and no policy would save even "
         f"{WORTHWHILE:.0%} of the time"
     )
@@ -153,44 +152,3 @@ def _instead(findings: Sequence[Finding]) -> str:
     if wins:
         return f"Acting on these findings could save time instead: {', '.join(wins)}."
     return "To save time, shorten the run and its learning-rate schedule."
-
-
-def _obstacle(data: RunData) -> str | None:
-    """Why nothing can be said at all."""
-    info = data.info
-    if info.kind != "profile":
-        return f"Run {info.id} applied a policy. A recommendation needs a profile, so name one."
-    if info.steps < FEWEST_STEPS:
-        wait = "Wait for" if info.status == "running" else "Profile"
-        return (
-            f"Too few steps to recommend from: {info.steps}. {wait} at least {FEWEST_STEPS}, "
-            "and better a few hundred."
-        )
-    if info.detail == "light":
-        return 'A light profile has no timings to recommend from. Profile with detail="standard".'
-    if data.graph is None:
-        return (
-            "This run has no timings to recommend from; its notes say why. "
-            "Profile the model uncompiled, with loss.backward()."
-        )
-    return None
-
-
-def _doubt(data: RunData, graph: Graph, estimates: Estimates) -> str | None:
-    """Why no rule should be trusted."""
-    norms = data.series["grad_norm"]
-    broken = norms.nonfinite().any(axis=1)
-    if broken.any():
-        first = norms.steps[broken][0]
-        return f"Gradients were not finite at step {first}. Fix that before skipping anything."
-    if graph.reentrant:
-        return (
-            "Reentrant checkpoints hide part of the backward pass, so no saving can be predicted. "
-            "Profile again with use_reentrant=False."
-        )
-    if not estimates.harm.loss_shares.any():
-        return (
-            "No layer's updates lowered the loss, so the advisor cannot tell which layers matter. "
-            "Check the learning rate, or profile for longer."
-        )
-    return None

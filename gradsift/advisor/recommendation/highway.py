@@ -46,6 +46,13 @@ class HighwayAdvice:
     #: Only if it was timed to be faster.
     rule: Highway | None = None
 
+    @property
+    def brief(self) -> str:
+        """For the terminal and a policy's comments: one line, unless it is recommended."""
+        if self.along is None or self.rule is not None:
+            return self.sentence
+        return "Highway-BP, an approximate backward pass, would not pay here."
+
     def policy(self) -> Policy | None:
         if self.rule is None:
             return None
@@ -76,7 +83,9 @@ def smallest(probes: Sequence[Probe], min_cosine: float) -> tuple[Level, float] 
     return min(holding, key=lambda one: (one[0].k, -round(one[1], 4)), default=None)
 
 
-def advise(data: RunData, min_cosine: float = MIN_COSINE) -> HighwayAdvice:
+def advise(
+    data: RunData, min_cosine: float = MIN_COSINE, *, only_exact: bool = False
+) -> HighwayAdvice:
     if data.info.kind != "profile" or not data.probes:
         return HighwayAdvice(_why_none(data), min_cosine=min_cosine)
     last = data.probes[-1]
@@ -88,7 +97,7 @@ def advise(data: RunData, min_cosine: float = MIN_COSINE) -> HighwayAdvice:
     before, now = (math.inf if one is None else one[0].k or 0 for one in (needs[0], needs[-1]))
     speeds = Speeds(data)
     in_time = last.along == "time"
-    rule = _rule(speeds, level if in_time else None, min_cosine)
+    rule = _rule(speeds, level if in_time and not only_exact else None, min_cosine)
 
     unit = "time steps" if in_time else "residual connections"
     goal = f"a cosine of {min_cosine:g} with the true gradient, through {last.length} {unit}"

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsift.advisor.cost.estimates import Estimates
-from gradsift.advisor.cost.harm import of_training_less, weight_at
+from gradsift.advisor.cost.harm import dropping_weights, of_training_less
 from gradsift.advisor.cost.pricing import flags, saved_ms
 from gradsift.policy import Guards, StepPlan
 from gradsift.records import Floats, Graph, Integers, Model
@@ -21,20 +21,21 @@ from gradsift.records import Floats, Graph, Integers, Model
 #: The warm-up for a prefix that was trained before. The head still needs a few steps.
 SHORT_WARMUP = 0.03
 _WARMUP, _RAMP = float(Guards().warmup), float(Guards().ramp)
-_STARTS = np.array([SHORT_WARMUP, *(tenth / 10 for tenth in range(1, 10))])
+_STARTS = np.array([SHORT_WARMUP, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9])
 _SPANS = np.diff([*_STARTS, 1.0])
 _MIDDLES = _STARTS + _SPANS / 2
 # Never 1: a branch that is always dropped would not learn.
 _RATES = (0.5, 0.75, 0.9)
-_DROP_STARTS = (_WARMUP, 0.3, 0.5)
+# The last part of a run has every branch, so that they can catch up.
+_DROP_ENDS = (0.3, 0.4, 0.5, 0.6)
 _ROUNDS = 3
 
 
 class Drop(NamedTuple):
-    """How often a branch is dropped, and from which share of the run."""
+    """How often a branch is dropped, and until which share of the run."""
 
     rate: float
-    after: float
+    until: float
 
 
 class Stage(NamedTuple):
@@ -63,14 +64,16 @@ class Search:
     Its arrays have a row for each stretch of the run, or each branch, and a column per prefix.
     """
 
-    def __init__(self, model: Model, graph: Graph, estimates: Estimates) -> None:
+    def __init__(self, model: Model, graph: Graph, estimates: Estimates, profiled: float) -> None:
         harm, self._prefixes = estimates.harm, estimates.prefixes
         self._branches = [branch.name for branch in model.branches or ()]
         plans = [StepPlan.skipping(one, cleared=model.may_clear_flags) for one in self._prefixes]
         plans += [StepPlan.dropping(name) for name in self._branches]
         saved = saved_ms(plans, model, graph) / graph.step_ms
         self._freeze_saving, alone = np.split(saved, [len(self._prefixes)])
-        self._freeze_harm = harm.of_freezing(self._prefixes)
+        weights = harm.freezing_weights(_MIDDLES)
+        self._freeze_harm = np.outer(weights, harm.of_freezing(self._prefixes, profiled))
+        self._drop_weights = dropping_weights(_MIDDLES, profiled)
         width = len(model.parameters)
         inside = flags([branch.parameters for branch in model.branches or ()], width).T
         inside &= [parameter.trainable for parameter in model.parameters]
@@ -85,13 +88,13 @@ class Search:
 
     def best(self, price: float) -> SearchResult:
         """Settles one branch at a time, each choice beside the prefixes that then suit it best."""
-        options = [None, *itertools.starmap(Drop, itertools.product(_RATES, _DROP_STARTS))]
+        options = [None, *itertools.starmap(Drop, itertools.product(_RATES, _DROP_ENDS))]
         rates = np.array([_rates(option) for option in options])
-        fewer, weights = np.vectorize(of_training_less)(rates), weight_at(_MIDDLES)
+        fewer, weights = np.vectorize(of_training_less)(rates), self._drop_weights
         # For each option and stretch: the worth of a branch's saving, and of its two harms.
         prices = np.stack([price * rates, -weights * fewer, -weights * rates], axis=-1)
         parts = np.stack([self._drop_saving, self._own_harm, self._error_harm], axis=1)
-        worth = price * self._freeze_saving - weights[:, None] * self._freeze_harm
+        worth = price * self._freeze_saving - self._freeze_harm
         picks = [0] * len(self._branches)
         for _ in range(_ROUNDS):
             before = list(picks)
@@ -102,19 +105,26 @@ class Search:
             if picks == before:
                 break
         depths = self._judge(worth)[1]
-        chosen, at_depths = [options[pick] for pick in picks], parts[:, :, depths]
+        at_depths = parts[:, :, depths]
         saving = self._freeze_saving[depths] + (rates[picks] * at_depths[:, 0]).sum(axis=0)
         harms = fewer[picks] * at_depths[:, 1] + rates[picks] * at_depths[:, 2]
-        harm = self._freeze_harm[depths] + harms.sum(axis=0)
+        harm = self._freeze_harm[np.arange(len(depths)), depths] + weights * harms.sum(axis=0)
+        # A drop ends where its branch is frozen.
+        acting = (rates[picks] > 0) & (at_depths[:, 0] > 0)
+        drops = {
+            name: option._replace(until=float(_STARTS[1:][during[:-1]][-1]))
+            for name, pick, during in zip(self._branches, picks, acting, strict=True)
+            if (option := options[pick]) and during.any()
+        }
         deeper = np.diff(depths, prepend=0) > 0
         return SearchResult(
             stages=[
                 Stage(float(start), self._prefixes[depth], float(self._freeze_saving[depth]))
                 for start, depth in zip(_STARTS[deeper], depths[deeper], strict=True)
             ],
-            drops={name: drop for name, drop in zip(self._branches, chosen, strict=True) if drop},
+            drops=drops,
             saving=float(_SPANS @ saving),
-            harm=float(_SPANS @ (weight_at(_MIDDLES) * harm)),
+            harm=float(_SPANS @ harm),
         )
 
     def _judge(self, worth: Floats) -> tuple[Floats, Integers]:
@@ -128,4 +138,4 @@ def _rates(drop: Drop | None) -> Floats:
     """In each stretch."""
     if drop is None:
         return np.zeros(len(_MIDDLES))
-    return drop.rate * np.clip((_MIDDLES - _WARMUP) / _RAMP, 0, 1) * (drop.after < _MIDDLES)
+    return drop.rate * np.clip((_MIDDLES - _WARMUP) / _RAMP, 0, 1) * (drop.until > _MIDDLES)

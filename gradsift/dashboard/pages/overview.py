@@ -8,6 +8,7 @@ import numpy as np
 from dash import html
 
 from gradsift.advisor import Report
+from gradsift.advisor.analysis.thresholds import sentence
 from gradsift.advisor.findings import check_of
 from gradsift.dashboard.figures import base, costs, lines
 from gradsift.dashboard.run_cache import CachedRun
@@ -41,6 +42,8 @@ def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
             card("Findings", builder.text("findings", *findings or [nothing])),
         )
     notes = list(report.notes)
+    if report.thresholds:
+        notes.insert(0, sentence(report.thresholds))
     if report.highway is not None and report.highway.along:
         notes.insert(0, report.highway.sentence)
     about = builder.text("about", html.P(_overhead(run)), widgets.bullets(notes), kind="spaced")

@@ -8,7 +8,7 @@ from typing import Literal, Self
 from pydantic import Field
 
 from gradsift.policy.guards import Guards
-from gradsift.policy.names import names_for
+from gradsift.policy.names import in_words, names_for
 from gradsift.policy.rules.base import Setting
 from gradsift.policy.rules.context import ProfileFacts
 from gradsift.policy.rules.intermittent import IntermittentRule
@@ -55,7 +55,8 @@ class Periodic(IntermittentRule):
             )
             layers = names_for(facts.model, prefix)
             rule = cls(layers=layers, skip_every=guards.min_gap, after=0.5, reason=reason)
-            yield Setting(f"Skipping the first layers in one step out of {guards.min_gap}", rule)
+            which = in_words(facts.model, prefix)
+            yield Setting(f"Skipping {which} in one step out of {guards.min_gap}", rule)
 
     @classmethod
     def example(cls, facts: ProfileFacts) -> Self:

@@ -1,0 +1,52 @@
+"""Whether a profile shows that its loss is falling."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gradsift.records import LOSS, Floats, RunData
+
+_FEWEST = 15
+# A difference counts from this many standard errors.
+_CLEAR = 2.0
+# A loss that cannot have fallen by this share of itself in a third of the profile has stalled.
+_STALLED = 0.02
+
+
+def losses(data: RunData) -> Floats:
+    """A profile by version 0.1.0 has only what its loop logged."""
+    seen = data.series[LOSS].values[:, 0]
+    values = seen if len(seen) else np.array([m.value for m in data.metrics if m.name == "loss"])
+    return values[np.isfinite(values)]
+
+
+def not_falling(values: Floats) -> str | None:
+    """What these losses did instead, as a sentence. None if they fall, or are too few to tell."""
+    if len(values) < _FEWEST:
+        return None
+    _, middle, last = np.array_split(values, 3)
+    first = values[: max(5, len(values) // 10)]
+    # From neighbouring steps, so that a trend does not count as noise.
+    noise = float(np.median(np.abs(np.diff(values[-2 * len(last) :])))) / 0.954
+
+    def error(part: Floats) -> float:
+        """That of a difference between its median and the last third's."""
+        return 1.253 * noise * math.sqrt(1 / len(part) + 1 / len(last))
+
+    # Coming back down from an early blow-up is no progress.
+    start = min(float(np.median(first)), float(values[:3].max()))
+    before, end = float(np.median(middle)), float(np.median(last))
+    if start - end <= _CLEAR * error(first):
+        return (
+            f"The loss is not clearly falling: it was {start:.3g} at the start of the profile and "
+            f"{end:.3g} in its last third, and it varies by {noise:.2g} from step to step."
+        )
+    fall, margin = before - end, _CLEAR * error(middle)
+    if fall <= margin and fall + margin <= _STALLED * abs(end):
+        return (
+            f"The loss has stopped falling: it was {before:.3g} in the middle third of the "
+            f"profile, and {end:.3g} in the last."
+        )
+    return None
