@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from tasks import FORTUNES, MINILM, Supervised, Task, TopicClassifier, fashion, require
+from tasks.short import FORTUNES, MINILM, Supervised, Task, TopicClassifier, fashion, require
 from torch import nn
 from workloads import Block
 

@@ -1,11 +1,10 @@
-"""The policies that the recommended one is set beside, and those that test the prediction."""
+"""Hand-written policies, which test the prediction and the cost of `apply`."""
 
 import random
 
 from gradsift import Policy
 from gradsift.advisor.analysis.thresholds import thresholds
 from gradsift.advisor.cost.estimates import prefixes
-from gradsift.advisor.cost.pricing import predict
 
 PLAIN = Policy(format=1, rules=())
 
@@ -33,20 +32,8 @@ def _freeze(layers, **guards):
     return _policy({"kind": "freeze", "layers": [n for layer in layers for n in layer]}, **guards)
 
 
-def article():
-    """The usual recipe: skip under 0.01 of the average norm, and fill in the last gradient."""
-    return _policy({"kind": "magnitude", "threshold": 0.01, "fill": "stale"})
-
-
 def bottom_half(profile):
     return _freeze([_prefix(profile, 0.5)], warmup=0)
-
-
-def random_layers(profile, like, steps, seed):
-    """Layers frozen in a random order, until the predicted saving is nearest that of `like`."""
-    layers = _shuffled(profile, seed)
-    tried = (_freeze(layers[:n], warmup=like.guards.warmup) for n in range(1, len(layers) + 1))
-    return min(tried, key=lambda one: abs(predict(one, profile, steps) - like.predicted.time_saved))
 
 
 def assorted(profile):

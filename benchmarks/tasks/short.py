@@ -1,4 +1,4 @@
-"""Real training tasks for the perforation benchmark.
+"""Short training runs for `perforation.py`, and the parts that `long.py` shares.
 
 The data sets are Debian's `fortunes` and `dataset-fashion-mnist`.
 """
@@ -180,15 +180,15 @@ def llama(steps, seed, lr):
 
 class Task(NamedTuple):
     build: Callable
-    #: About a minute on one core.
     steps: int
-    #: The best of a grid with steps of two, on seed 0: see `perforation.py tune`.
+    #: The best of a grid with steps of two, by the held-out loss on seed 0.
     lr: float
 
     def new(self, steps, seed):
         return self.build(steps, seed, self.lr)
 
 
+#: About a minute each, on one core.
 TASKS = {
     "minilm": Task(minilm, 125, 2e-4),
     "resnet": Task(resnet, 1200, 5e-3),
