@@ -185,6 +185,8 @@ class AppliedRun(Run):
 
     def _before_outermost_pass(self, backward: Backward, endings: contextlib.ExitStack) -> None:
         if backward.plain:
+            if not self._trained_since_update:
+                self._steps.current.end_forward_pass(self._clock.stamp())
             self._latest_plan, self._trained_since_update = self._next_plan, True
             self._planner.on_backward(backward)
             for mechanism in self._mechanisms:

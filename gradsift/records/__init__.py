@@ -10,6 +10,7 @@ from gradsift.records.probe import SCOPES, Level, PassTimes, Probe, RecurrentTim
 from gradsift.records.run import RunData, RunInfo, RunKind, Status
 from gradsift.records.series import Flags, Floats, Integers, Row, Series
 from gradsift.records.statistics import (
+    FORWARD_PASS,
     HEADS,
     LOSS,
     MAGNITUDE_BINS,
@@ -21,6 +22,7 @@ from gradsift.records.step import Kernel, Metric, Skip, Step, StepRecord
 from gradsift.records.trial import Mode, Score, Trial
 
 __all__ = [
+    "FORWARD_PASS",
     "HEADS",
     "LOSS",
     "MAGNITUDE_BINS",

@@ -47,8 +47,8 @@ class RunData:
     info: RunInfo
     model: Model
     steps: Sequence[Step]
-    #: Has every stored statistic, "histogram", `LOSS`, and every name in `TIMINGS` and `HEADS`.
-    #: One that the run did not measure has no rows.
+    #: Has every stored statistic, "histogram", `LOSS`, `FORWARD_PASS`, and every name in `TIMINGS`
+    #: and `HEADS`. One that the run did not measure has no rows.
     series: Mapping[str, Series]
     graph: Graph | None = None
     kernels: Sequence[Kernel] = ()

@@ -11,6 +11,8 @@ TIMINGS = ("forward_ms", "backward_ms", "input_grad_ms", "weight_grad_ms", "opti
 HEADS = ("mean_cosine", "max_cosine")
 #: A series with one column: the number that `backward()` was last called on in each step.
 LOSS = "backward_loss"
+#: Another, in applied runs: the milliseconds from a step's first module call to `backward()`.
+FORWARD_PASS = "forward_pass_ms"
 #: The series "histogram" has these bins for each parameter in turn. A bin includes its upper edge,
 #: so the first holds the zeros. The edges are part of the stored format.
 MAGNITUDE_EDGES = np.array([0.0, 0.0, *(float(f"1e{power}") for power in range(-20, 7)), np.inf])

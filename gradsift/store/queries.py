@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from gradsift import statistics
 from gradsift.errors import EmptyStoreError, StoreError, UnknownRunError
 from gradsift.records import (
+    FORWARD_PASS,
     HEADS,
     LOSS,
     MAGNITUDE_BINS,
@@ -146,7 +147,7 @@ def _read(connection: sa.Connection, info: RunInfo, known: RunData | None) -> Ru
     series = {one.name: Series.empty(len(model.parameters)) for one in statistics.stored()}
     series |= {name: Series.empty(len(model.modules)) for name in (*TIMINGS, *HEADS)}
     series["histogram"] = Series.empty(len(model.parameters) * MAGNITUDE_BINS)
-    series[LOSS] = Series.empty(1)
+    series |= dict.fromkeys((LOSS, FORWARD_PASS), Series.empty(1))
     for name, chunks in itertools.groupby(rows(schema.series), lambda row: row.name):
         width = series[name].values.shape[1] if name in series else None
         series[name] = unpack_series(list(chunks), width)

@@ -22,7 +22,8 @@ from tests.command import cli
 from tests.forking import FORKED_PYTHON
 from tests.ranks.launch import torchrun
 
-#: A step takes 100 ms, or 60 with its first layer frozen. Each process is slower than the last.
+#: A step takes 100 ms, or 60 with its first layer frozen. Each process is slower than the last,
+#: and the first with the policy slows down again just as the freezing starts.
 SCRIPT = """
 import json, os, subprocess, sys, time
 from pathlib import Path
@@ -42,9 +43,12 @@ model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
 optimizer, learnt = torch.optim.SGD(model.parameters()), 0
 for step in range(steps):
     optimizer.zero_grad()
-    model(torch.ones(4)).sum().backward()
+    loss = model(torch.ones(4)).sum()
+    slow = 1 + number / 2 + (number == 3 and step >= 10)
+    now += 0.03 * slow
+    loss.backward()
     full = model[0].weight.grad is not None
-    now += (0.1 if full else 0.06) * (1 + number / 2)
+    now += (0.07 if full else 0.03) * slow
     learnt += 1 if full else settings.WORTH - seed / 100
     optimizer.step()
     if (number, step) in ((1, 30), (4, 5)):  # The profile has ended by step 30.

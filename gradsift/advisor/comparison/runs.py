@@ -170,7 +170,8 @@ def _time_ratios(
     for a, b in zip(baselines, runs, strict=True):
         slower = drift.slowdown(a, b) if without_drift else None
         times = step_times(b) if slower is None else step_times(b) / slower
-        ratios.append(float(times.mean() / step_times(a).mean()))
+        # The first step only stands in for an average one.
+        ratios.append(float(times[1:].mean() / step_times(a).mean()))
     return ratios
 
 
@@ -186,8 +187,8 @@ def _drift_notes(
         )
     if any(drift.slowdown(a, b) is None for a, b in zip(baselines, runs, strict=True)):
         notes.append(
-            "The policy skipped work in nearly every step, so a change in the machine's speed "
-            "cannot be told from its saving. A longer guards.warmup would show such a change."
+            "The runs' forward passes could not be compared, so a change in the machine's speed "
+            "cannot be told from the saving. A longer guards.warmup would show such a change."
         )
     if max(savings) - min(savings) > _UNSTEADY:
         notes.append(

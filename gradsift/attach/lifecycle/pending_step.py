@@ -12,7 +12,7 @@ from torch import Tensor
 from gradsift.attach.device.clock import Stamp
 from gradsift.attach.device.tensors import Values
 from gradsift.attach.hooks.data_wait import DataWait
-from gradsift.records import Kernel, Probe, Row, Skip, Step, StepRecord
+from gradsift.records import FORWARD_PASS, Kernel, Probe, Row, Skip, Step, StepRecord
 
 
 class RankPart(NamedTuple):
@@ -72,6 +72,11 @@ class PendingStep:
             return summed
 
         return total
+
+    def end_forward_pass(self, now: Stamp) -> None:
+        """Time the step's first forward pass, if its start was seen."""
+        if self.data_waits and (start := self.data_waits[0].closed) is not None:
+            self.jobs.append(lambda done: done.row(FORWARD_PASS, 1).set(0, 1e3 * now.since(start)))
 
     def waited_s(self) -> float:
         return sum(end.since(start) for start, end in self.waits)
