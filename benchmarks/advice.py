@@ -53,7 +53,8 @@ class Results:
     def seed(self, policy, seed, timed):
         """An untimed policy is taken to save what was predicted, so its baseline can be reused."""
         steps, lr = self.task.steps, self.task.lr
-        rules = policy.model_dump_json(include={"rules", "guards"})
+        worded = {"rules": {"__all__": {"reason"}}, "guards": {"reason"}}
+        rules = policy.model_dump_json(include={"rules", "guards"}, exclude=worded)
         digest = hashlib.sha256(rules.encode()).hexdigest()[:8]
         key = ("timed" if timed else "untimed", digest, steps, seed, lr)
         found = self._kept(key, lambda: self._apply(policy, seed, timed))

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import math
 import sqlite3
 import tempfile
 from pathlib import Path
@@ -48,12 +49,13 @@ def with_recorded_timings(data, backward_share=None):
 
 
 def as_a_real_run(data, backward_share=None):
-    """With recorded timings, a rate that has begun to decay, and a loss that clearly falls.
+    """With recorded timings, a loss that clearly falls, and the first tenth of a cosine decay.
 
     The zoo's batches are so small that a few dozen steps do not show the fall.
     """
     data = with_recorded_timings(data, backward_share)
-    steps = [*data.steps[:-1], data.steps[-1]._replace(lr=0.99 * data.steps[-1].lr)]
+    angle = math.pi / 20 / len(data.steps)
+    steps = [step._replace(lr=step.lr * math.cos(angle * step.step) ** 2) for step in data.steps]
     losses = data.series[LOSS]
     falling = dataclasses.replace(losses, values=3 / (2 + losses.steps[:, None] / 10))
     return dataclasses.replace(data, steps=steps, series={**data.series, LOSS: falling})
@@ -62,13 +64,15 @@ def as_a_real_run(data, backward_share=None):
 def store_as_a_real_run(db=None):
     """The same for the latest stored run."""
     data = as_a_real_run(read_run(locate(db)))
-    run, last, losses = data.info.id, data.steps[-1], data.series[LOSS]
+    run, losses = data.info.id, data.series[LOSS]
     rows = list(map(Row, losses.values, losses.measured))
     series = {"run_id": run, "name": LOSS, **pack_series(losses.steps.tolist(), rows)}
     with contextlib.closing(sqlite3.connect(locate(db))) as connection, connection:
         execute = connection.execute
-        execute("UPDATE steps SET overhead_ms = 0 WHERE run_id = ?", [run])
-        execute("UPDATE steps SET lr = ? WHERE run_id = ? AND step = ?", [last.lr, run, last.step])
+        connection.executemany(
+            "UPDATE steps SET overhead_ms = 0, lr = ? WHERE run_id = ? AND step = ?",
+            [(step.lr, run, step.step) for step in data.steps],
+        )
         graph = documents.dump(data.graph)
         execute("UPDATE documents SET body = ? WHERE run_id = ? AND name = 'graph'", [graph, run])
         execute("DELETE FROM series WHERE run_id = ? AND name = ?", [run, LOSS])

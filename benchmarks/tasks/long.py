@@ -232,6 +232,6 @@ FITTED = {
 }
 #: These were first run once it was finished.
 UNSEEN = {
-    "dinov2": Task(dinov2, 625, 2.5e-5),
+    "dinov2": Task(dinov2, 625, 1.25e-5),
     "neox": Task(neox, 4000, 4e-3),
 }

@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim import lr_scheduler
+from transformers import get_scheduler
 
 import gradsift
 from gradsift import advisor
 from gradsift.advisor.analysis.layers import by_layer
+from gradsift.advisor.analysis.outlook import Outlook
 from gradsift.advisor.cost import estimates
 from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.cost.pricing import predict, saved_ms
@@ -24,6 +27,8 @@ from gradsift.store import locate, read_run
 from tests import zoo
 from tests.timings import as_a_real_run
 from tests.zoo import DEEP, ZOO
+
+TENTH = Outlook(profiled=0.1, anneals=True)
 
 
 def profiled(model_case, model, optimizer, steps=30, **options):
@@ -92,7 +97,7 @@ def test_a_branch_is_dropped_while_it_is_quiet_and_kept_when_it_is_loud(runs_db)
 @pytest.mark.parametrize("name", [name for name in ZOO if name not in ("gru", "lstm")])
 def test_a_bolder_goal_saves_no_less_and_every_policy_applies(name):
     data = as_a_real_run(profiled(*zoo.start(name), probes=False))
-    advice = [advisor.recommend(data, 20, goal) for goal in GOALS]
+    advice = [advisor.recommend(data, 300, goal) for goal in GOALS]
     saved = [one.policy.predicted.time_saved for one in advice]
     assert 0.05 <= saved[0] <= saved[1] <= saved[2] and saved[0] < saved[2]
     for one, goal in zip(advice, GOALS.values(), strict=True):
@@ -114,7 +119,7 @@ def test_the_search_finds_what_brute_force_finds():
         saved_ms([StepPlan.skipping(one) for one in sets], data.model, data.graph)
         / data.graph.step_ms
     )
-    harms = harm.of_freezing(sets, 0.1)
+    harms = harm.of_freezing(sets, TENTH)
     spans = list(itertools.pairwise([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 1]))
 
     def worth(depths):
@@ -126,7 +131,7 @@ def test_the_search_finds_what_brute_force_finds():
 
     every = itertools.combinations_with_replacement(range(len(sets)), len(spans))
     best = max(map(worth, every))
-    found = Search(data.model, data.graph, shared, 0.1).best(2.0)
+    found = Search(data.model, data.graph, shared, TENTH).best(2.0)
     assert 2 * found.saving - found.harm == pytest.approx(best) and best > 0
 
 
@@ -163,8 +168,34 @@ def test_fresh_layers_are_frozen_late_only_if_the_rate_decays():
     )
     constant = dataclasses.replace(decaying, steps=[s._replace(lr=1e-3) for s in decaying.steps])
     late, never = (advisor.recommend(data, 300).policy for data in (decaying, constant))
-    assert "decay to near zero" in late.rules[-1].reason and "every layer but 19" in late.reason
+    assert "cosine decay to zero" in late.rules[-1].reason and "every layer but 19" in late.reason
     assert "every layer but" not in never.reason
+
+
+SCHEDULERS = {
+    "cosine": (lambda o: lr_scheduler.CosineAnnealingLR(o, 900), True),
+    "warm-up, then cosine": (lambda o: get_scheduler("cosine", o, 45, 900), True),
+    "cosine to a tenth": (lambda o: lr_scheduler.CosineAnnealingLR(o, 900, 0.1), False),
+    "a longer cosine": (lambda o: lr_scheduler.CosineAnnealingLR(o, 1200), False),
+    "restarts": (lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 450), False),
+    "linear": (lambda o: get_scheduler("linear", o, 45, 900), False),
+    "inverse square root": (lambda o: get_scheduler("inverse_sqrt", o, 45, 900), False),
+    "steps": (lambda o: lr_scheduler.StepLR(o, 40, 0.5), False),
+    "constant": (lambda o: get_scheduler("constant_with_warmup", o, 45), False),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_only_a_cosine_that_reaches_zero_at_the_end_is_taken_to_anneal(name, runs_db):
+    build, expected = SCHEDULERS[name]
+    scheduler, steps = build(torch.optim.SGD([nn.Parameter(torch.ones(1))], 1.0)), []
+    data = read_run(runs_db, 1)
+    for step in range(900):
+        steps.append(data.steps[0]._replace(step=step, lr=scheduler.get_last_lr()[0]))
+        scheduler.step()
+    for count in (90, 360, 900):
+        assert Outlook.of(dataclasses.replace(data, steps=steps[:count]), 900).anneals == expected
 
 
 def test_no_branch_is_dropped_once_it_is_frozen(runs_db):
@@ -200,13 +231,13 @@ def test_a_summary_says_how_much_is_frozen(layers, said):
 
 def test_a_policy_that_its_own_cost_puts_over_the_limit_is_scaled_back_rather_than_dropped():
     data = as_a_real_run(profiled(*zoo.start("resnet")))
-    free = advisor.recommend(data, 100, "fast")
+    free = advisor.recommend(data, 300, "fast")
     cost_ms = data.graph.reading_ms + 0.04 * data.graph.step_ms
     costly = dataclasses.replace(data, steps=[s._replace(overhead_ms=cost_ms) for s in data.steps])
-    scaled = advisor.recommend(costly, 100, "fast")
+    scaled = advisor.recommend(costly, 300, "fast")
     before, after = free.weighed[0], scaled.weighed[0]
     harm = before.harm_against_control * -math.log(1 - before.time_saved)
-    assert harm > -math.log(1 - predict(free.policy, costly, 100))
+    assert harm > -math.log(1 - predict(free.policy, costly, 300))
     assert all(one.chosen and one.harm_against_control <= 1 for one in (before, after))
     assert 0.05 < after.time_saved < before.time_saved - 0.04
 
@@ -329,6 +360,6 @@ def test_the_harm_of_a_simulated_run_is_the_one_that_the_search_went_by(runs_db)
     found = Candidates(data, data.graph, shared, 400).scheduled(GOALS["fast"])
     assert "branch_drop" in found.kinds
     simulated = simulate(found.policy, data, 400)
-    assert shared.harm.of_run(simulated, 0.1) == pytest.approx(found.harm, rel=0.05)
+    assert shared.harm.of_run(simulated, TENTH) == pytest.approx(found.harm, rel=0.05)
     unknown = gradsift.Policy(format=1, rules=[{"kind": "highway", "k": 1}])
-    assert shared.harm.of_run(simulate(unknown, data, 100), 0.1) == math.inf
+    assert shared.harm.of_run(simulate(unknown, data, 100), TENTH) == math.inf

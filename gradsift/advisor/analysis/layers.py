@@ -91,12 +91,6 @@ def rate_still_rising(data: RunData) -> bool:
     return len(rates) > 2 and rates[-1] > max(rates[:-2])
 
 
-def rate_decays(data: RunData) -> bool:
-    """Whether the learning rate has begun to fall from its peak."""
-    rates = [step.lr or 0.0 for step in data.steps]
-    return bool(rates) and rates[-1] < max(rates)
-
-
 def summarize(data: RunData) -> list[LayerSummary]:
     def later(statistic: str) -> Floats:
         series = by_layer(data, statistic)

@@ -12,14 +12,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradsift.advisor.analysis.layers import rate_decays, rate_still_rising, representative_steps
+from gradsift.advisor.analysis.layers import rate_still_rising, representative_steps
+from gradsift.advisor.analysis.outlook import USUALLY_PROFILED, Outlook
 from gradsift.advisor.cost.pricing import dropped_flags, flags
 from gradsift.advisor.cost.replay import SimulatedRun
 from gradsift.policy import DropBranches, SkipParameters
 from gradsift.records import Floats, Graph, RunData
 
-#: The share of a run that the benchmarks profile. It is assumed where a run's length is unknown.
-USUALLY_PROFILED = 0.1
 # What a share of the loss decrease costs when it is lost. Others cannot make up for a fresh layer.
 _LOST = 2.9
 # Adapters on frozen, pretrained weights make up for each other in part.
@@ -39,19 +38,16 @@ def of_training_less(saving: float) -> float:
     return -math.log(max(1.0 - saving, 1e-9))
 
 
-def dropping_weights(times: Floats, profiled: float) -> Floats:
+def dropping_weights(times: Floats, outlook: Outlook) -> Floats:
     """What the harms of dropping count for at points in the run, from 0 to 1.
 
     A branch that is idle in a profile is less so later, so the evidence loses weight with time.
     """
-    return _LASTING * np.sqrt(np.maximum(times / profiled, 1.0))
+    return _LASTING * np.sqrt(np.maximum(times / outlook.profiled, 1.0))
 
 
 class Harm:
-    """Estimates the learning that is lost when parameters are skipped or branches dropped.
-
-    `profiled` is always the share of the whole run that the profile covers.
-    """
+    """Estimates the learning that is lost when parameters are skipped or branches dropped."""
 
     def __init__(self, data: RunData, graph: Graph) -> None:
         model = data.model
@@ -60,8 +56,6 @@ class Harm:
         self.loss_shares: Floats = decrease / decrease.sum() if decrease.any() else decrease
         self._ratios = _later_means(data, "update_ratio")
         self._rising = rate_still_rising(data)
-        #: Whether the learning rate has begun to fall, which makes late freezing cheap.
-        self.rate_decays = rate_decays(data)
         judged = [p.size * (p.trained is not None and p.trainable) for p in model.parameters]
         self._judged = np.array(judged, float)
         self._trained = self._judged * [bool(p.trained) for p in model.parameters]
@@ -89,20 +83,20 @@ class Harm:
         )
         return ((2 * self._trained @ members > judged) & slow & (not self._rising)).tolist()
 
-    def of_freezing(self, sets: Sequence[frozenset[int]], profiled: float) -> Floats:
+    def of_freezing(self, sets: Sequence[frozenset[int]], outlook: Outlook) -> Floats:
         """While each set of parameters is frozen, before `freezing_weights`."""
         lost = self.loss_shares @ flags(sets, len(self.loss_shares))
         # Further ahead than it was tested, pretraining is given less and less credit.
-        credit = math.sqrt(min(1.0, profiled / USUALLY_PROFILED))
+        credit = math.sqrt(min(1.0, outlook.profiled / USUALLY_PROFILED))
         settled = _LOST_IF_SETTLED * lost ** (1 + (_SETTLED_POWER - 1) * credit)
         return np.where(self.settled(sets), settled, self._lost * lost)
 
-    def freezing_weights(self, times: Floats) -> Floats:
+    def freezing_weights(self, times: Floats, outlook: Outlook) -> Floats:
         """What learning is worth at points in the run, from 0 to 1."""
         weights = 2.0 * (1.0 - times)
-        # Unless the rate decays, to freeze every layer is just to end the run early.
+        # Layers that are frozen while the rate is high keep its noise, as if the run ended there.
         ending_early = 1 / (self._lost * times.clip(min=0.5))
-        return weights if self.rate_decays else np.maximum(weights, ending_early)
+        return weights if outlook.anneals else np.maximum(weights, ending_early)
 
     def of_dropping(self, frozen: Sequence[frozenset[int]]) -> tuple[Floats, Floats]:
         """For each branch, beside each frozen set: the two harms of dropping it.
@@ -113,21 +107,21 @@ class Harm:
         training = ~flags(frozen, len(self.loss_shares))
         return self._own @ training, self._before @ training
 
-    def of_run(self, simulated: SimulatedRun, profiled: float) -> float:
+    def of_run(self, simulated: SimulatedRun, outlook: Outlook) -> float:
         """Over a whole run. It is infinite for an inexact action that has no estimate here."""
         plans, times = simulated.plans, simulated.times
         inexact = (action for plan in plans for action in plan.actions if not action.exact)
         if not all(isinstance(action, SkipParameters | DropBranches) for action in inexact):
             return math.inf
         skipped = [plan.skipped for plan in plans]
-        harms = self.freezing_weights(times) * self.of_freezing(skipped, profiled)
+        harms = self.freezing_weights(times, outlook) * self.of_freezing(skipped, outlook)
         if any(plan.dropped for plan in plans):
             dropped = dropped_flags(plans, simulated.policy.model)
             same_part = np.equal.outer(simulated.parts, simulated.parts) * simulated.shares[:, None]
             rates = dropped @ (same_part / same_part.sum(axis=0))
             own, error = self.of_dropping(skipped)
             both = np.vectorize(of_training_less)(rates) * own + rates * error
-            harms += dropping_weights(times, profiled) * both.sum(axis=0)
+            harms += dropping_weights(times, outlook) * both.sum(axis=0)
         return float(simulated.shares @ harms)
 
 

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from gradsift.advisor.analysis.outlook import Outlook
 from gradsift.advisor.analysis.thresholds import Threshold
 from gradsift.advisor.cost.estimates import Estimates
-from gradsift.advisor.cost.harm import USUALLY_PROFILED, of_training_less
+from gradsift.advisor.cost.harm import of_training_less
 from gradsift.advisor.cost.pricing import ANY_LENGTH, predict, saving
 from gradsift.advisor.cost.replay import simulate
 from gradsift.advisor.recommendation.highway import HighwayAdvice
@@ -91,11 +92,11 @@ class Candidates:
         self._estimates = estimates
         self._harm = estimates.harm
         self._total_steps = total_steps or ANY_LENGTH
-        self._profiled = data.info.steps / total_steps if total_steps else USUALLY_PROFILED
+        self._outlook = Outlook.of(data, total_steps)
 
     def scheduled(self, goal: Goal) -> Candidate | None:
         """The best mix of `freeze` and `branch_drop` that stays within the goal's limit."""
-        search = Search(self._model, self._graph, self._estimates, self._profiled)
+        search = Search(self._model, self._graph, self._estimates, self._outlook)
         price = goal.price
         candidate = last = None
         while price > _LOWEST_PRICE:
@@ -141,7 +142,7 @@ class Candidates:
         policy = Policy(format=FORMAT, rules=(setting.rule,))
         steps = _FEW_STEPS if len(self._model.layers) < _MANY_LAYERS else _FEWEST_STEPS
         simulated = simulate(policy, self._data, self._total_steps, steps)
-        saved, harm = saving(simulated, self._data), self._harm.of_run(simulated, self._profiled)
+        saved, harm = saving(simulated, self._data), self._harm.of_run(simulated, self._outlook)
         return Candidate(setting.text, policy, saved, harm)
 
     def _from_search(self, found: SearchResult) -> Candidate:
@@ -164,8 +165,8 @@ class Candidates:
                 else f"They accounted for {share:.0%} of the loss decrease in the profile, and "
                 f"train for the first {stage.after:.0%} of the run."
             )
-            if self._harm.rate_decays and not settled:
-                why += " This assumes that the learning rate goes on to decay to near zero."
+            if self._outlook.anneals and not settled:
+                why += " This relies on the learning rate's cosine decay to zero."
             reason = f"Freezing these layers saves {stage.saving - before.saving:.0%} of a step."
             after = _unless_warmup(stage.after, guards)
             layers = names_for(self._model, added)

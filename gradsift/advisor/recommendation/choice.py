@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gradsift.advisor.analysis.outlook import USUALLY_PROFILED
 from gradsift.advisor.analysis.thresholds import Threshold, sentence, thresholds
 from gradsift.advisor.cost import reliability
 from gradsift.advisor.cost.estimates import Estimates
-from gradsift.advisor.cost.harm import USUALLY_PROFILED
 from gradsift.advisor.findings import check_of, diagnose
 from gradsift.advisor.recommendation import highway, limits
 from gradsift.advisor.recommendation.candidates import (
@@ -25,8 +25,8 @@ from gradsift.records import Finding, Graph, RunData
 
 _UNVERIFIED = "Its effect on quality is unverified: `gradsift trial` can test it."
 _ASSUMED = (
-    f"This assumes that the profile covers {USUALLY_PROFILED:.0%} of the run. For a longer run, "
-    "give the recommendation its total steps."
+    f"This assumes that the profile covers {USUALLY_PROFILED:.0%} of the run. For advice that fits "
+    "your run's length, use `gradsift recommend --total-steps N`."
 )
 _NO_THRESHOLD = "Skipping layers whose gradients are small (the magnitude rule) would not pay here."
 _SAME = "The gradients stay the same, up to rounding."

@@ -86,7 +86,8 @@ def several_objectives(data: RunData, estimates: Estimates) -> str | None:
     if len(outputs := estimates.structure.objectives()) > 1:
         names = dict.fromkeys("another model" if one is None else label(one) for one in outputs)
         return f"This run has losses on several outputs (those of {some_of(list(names))})."
-    trained = zip(model.parameters, data.series["grad_norm"].measured.any(axis=0), strict=True)
-    if late := list(dict.fromkeys(p.layer for p, ever in trained if p.unused and ever)):
+    measured = data.series["grad_norm"].measured
+    unused = ((n, parameter) for n, parameter in enumerate(model.parameters) if parameter.unused)
+    if late := list(dict.fromkeys(p.layer for n, p in unused if measured[:, n].any())):
         return f"Only some of this run's steps train {some_of(late)}."
     return None

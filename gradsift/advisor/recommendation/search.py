@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradsift.advisor.analysis.outlook import Outlook
 from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.cost.harm import dropping_weights, of_training_less
 from gradsift.advisor.cost.pricing import flags, saved_ms
@@ -64,16 +65,16 @@ class Search:
     Its arrays have a row for each stretch of the run, or each branch, and a column per prefix.
     """
 
-    def __init__(self, model: Model, graph: Graph, estimates: Estimates, profiled: float) -> None:
+    def __init__(self, model: Model, graph: Graph, estimates: Estimates, outlook: Outlook) -> None:
         harm, self._prefixes = estimates.harm, estimates.prefixes
         self._branches = [branch.name for branch in model.branches or ()]
         plans = [StepPlan.skipping(one, cleared=model.may_clear_flags) for one in self._prefixes]
         plans += [StepPlan.dropping(name) for name in self._branches]
         saved = saved_ms(plans, model, graph) / graph.step_ms
         self._freeze_saving, alone = np.split(saved, [len(self._prefixes)])
-        weights = harm.freezing_weights(_MIDDLES)
-        self._freeze_harm = np.outer(weights, harm.of_freezing(self._prefixes, profiled))
-        self._drop_weights = dropping_weights(_MIDDLES, profiled)
+        weights = harm.freezing_weights(_MIDDLES, outlook)
+        self._freeze_harm = np.outer(weights, harm.of_freezing(self._prefixes, outlook))
+        self._drop_weights = dropping_weights(_MIDDLES, outlook)
         width = len(model.parameters)
         inside = flags([branch.parameters for branch in model.branches or ()], width).T
         inside &= [parameter.trainable for parameter in model.parameters]
