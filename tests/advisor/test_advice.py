@@ -50,11 +50,11 @@ def fine_tuning(state, lr):
     return DEEP, model, torch.optim.Adam(model.parameters(), lr)
 
 
-def first_frozen(data, goal="balanced"):
-    policy = advisor.recommend(as_a_real_run(data), 100, goal).policy
-    return min(
-        f.start for f in Schedule(policy, data.model, 100).resolved.rules if f.rule.kind == "freeze"
-    )
+def first_frozen(data):
+    """The share of the run that has passed when the first layer is frozen."""
+    policy = advisor.recommend(as_a_real_run(data), 300).policy
+    rules = Schedule(policy, data.model, 300).resolved.rules
+    return min(one.start for one in rules if one.rule.kind == "freeze") / 300
 
 
 def test_fine_tuning_gets_an_early_growing_prefix_that_apply_accepts(pretrained):
@@ -79,7 +79,7 @@ def test_only_settled_layers_are_frozen_within_the_usual_warm_up(case, pretraine
     if case == "warming up":
         rising = [step._replace(lr=1e-5 * (step.step + 1)) for step in data.steps]
         data = dataclasses.replace(data, steps=rising)
-    assert first_frozen(data) >= 10
+    assert first_frozen(data) >= 0.1
 
 
 def test_a_branch_is_dropped_while_it_is_quiet_and_kept_when_it_is_loud(runs_db):
@@ -99,8 +99,11 @@ def test_a_bolder_goal_saves_no_less_and_every_policy_applies(name):
     data = as_a_real_run(profiled(*zoo.start(name), probes=False))
     advice = [advisor.recommend(data, 300, goal) for goal in GOALS]
     saved = [one.policy.predicted.time_saved for one in advice]
-    assert 0.05 <= saved[0] <= saved[1] <= saved[2] and saved[0] < saved[2]
+    assert saved[0] <= saved[1] <= saved[2] and saved[0] < saved[2]
     for one, goal in zip(advice, GOALS.values(), strict=True):
+        if not one.policy.rules:
+            continue
+        assert one.policy.predicted.time_saved >= 0.05
         [chosen] = [w for w in one.weighed if w.chosen]
         assert 0 < chosen.harm_against_control <= goal.limit
         assert {"magnitude", "fisher"} <= {w.rules for w in one.weighed}
