@@ -120,6 +120,10 @@ def _print_result(result: Result, quick: bool) -> None:
             f"{'lower' if difference < 0 else 'higher'} than the control's. One seed cannot tell "
             "that from noise: a verdict needs `gradsift trial`."
         )
+        printing.line(
+            "This run ends while its loss still falls quickly, which favours the policy over a "
+            "shorter run."
+        )
     if quick:
         printing.line("Runs this short are very noisy. For steadier figures, leave out --quick.")
     printing.line(f"The policy is in {result.policy_file}.")
