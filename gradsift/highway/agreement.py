@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -33,10 +34,11 @@ class Agreement:
         self, true: Gradients, clock: Clock, *, exact: bool, whole: Gradients | None = None
     ) -> None:
         self.numbers = list(true)
+        self._clock = clock
         self._sampler = Sampler(clock, exact=exact, size=sample_size(len(true)))
         samples = [self._flat(gradient) for gradient in true.values()]
         # Each tensor is scaled to about 1, so that no square leaves float32's range.
-        largest = _on_host([sample.abs().amax() for sample in samples])
+        largest = self.fetch([sample.abs().amax() for sample in samples])()[:, 0]
         #: The true gradient is finite, and not zero.
         self.usable = bool(np.isfinite(largest).all() and largest.any())
         nonzero = np.isfinite(largest) & (largest > 0)
@@ -46,7 +48,7 @@ class Agreement:
         tensors = [(whole or true)[number] for number in true]
         sizes = [tensor.numel() * (1 + tensor.is_complex()) for tensor in tensors]
         self._weights = self._scales**2 * sizes / [len(sample) for sample in samples]
-        self._squares = _on_host([sample.dot(sample) for sample in self.true])
+        self._squares = self.fetch([sample.dot(sample) for sample in self.true])
 
     def sample(self, gradients: Gradients) -> list[Tensor]:
         return [
@@ -54,12 +56,17 @@ class Agreement:
             for number, scale, true in zip(self.numbers, self._scales, self.true, strict=True)
         ]
 
-    def sums(self, gradients: Gradients) -> Floats:
+    def sums(self, gradients: Gradients) -> Callable[[], Floats]:
         rows = []
         for level, true in zip(self.sample(gradients), self.true, strict=True):
             error = true - level
             rows.append(torch.stack([level.dot(true), level.dot(level), error.dot(error)]))
-        return _on_host(rows)
+        return self.fetch(rows)
+
+    def fetch(self, rows: Sequence[Tensor]) -> Callable[[], Floats]:
+        """The result gives them as one array. Calling it waits for the device, once."""
+        fetched = [self._clock.fetch(row, fresh=True) for row in rows]
+        return functools.cache(lambda: np.array([values() for values in fetched], dtype=float))
 
     def has_gradient(self, group: Collection[int]) -> bool:
         return not self._nonzero.isdisjoint(group)
@@ -71,7 +78,7 @@ class Agreement:
     def judge(self, sums: Floats, members: Floats) -> tuple[Floats, Floats]:
         """Each group's cosine and relative error. A truncated gradient of zero has cosine 0."""
         dot, square, error = (members @ sums).T
-        true = members @ self._squares
+        true = members @ self._squares()[:, 0]
         with np.errstate(all="ignore"):
             cosine = np.where(square <= 0, 0.0, dot / np.sqrt(square) / np.sqrt(true))
             return cosine.clip(-1, 1), np.sqrt(error.clip(min=0) / true)
@@ -113,7 +120,7 @@ class GammaSums:
             parts.append(part)
             dots = [one.dot(other) for other in (part, error) for one in parts]
             rows.append(torch.stack([*dots, part.dot(true), error.dot(error)]))
-        self._last, found = levels, _on_host(rows)
+        self._last, found = levels, self._agreement.fetch(rows)()
         with_part, self._with_error = np.split(found[:, :-2], 2, axis=1)
         self._products = np.pad(self._products, [(0, 0), (0, 1), (0, 1)])
         self._products[:, -1] = self._products[:, :, -1] = with_part
@@ -143,8 +150,3 @@ def _at_most(count: int, trials: int, chance: float) -> float:
     return sum(
         math.comb(trials, n) * chance**n * (1 - chance) ** (trials - n) for n in range(count + 1)
     )
-
-
-def _on_host(rows: Sequence[Tensor]) -> Floats:
-    """They may be on several devices."""
-    return np.array([row.tolist() for row in rows], dtype=float)

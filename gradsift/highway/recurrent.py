@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsift.attach.compat.cuda.cudnn import with_own_buffer
 from gradsift.attach.compat.recurrent import Recurrence
 from gradsift.highway import spans
 from gradsift.highway.spans import Unrolled
@@ -56,6 +57,7 @@ def _without_graph(call: Recurrence) -> tuple[Tensor, ...]:
         if call.is_lstm and call.x.is_cpu and call.x.dtype != torch.float64:
             with torch.enable_grad():
                 return call.on([tensor.detach() for tensor in call.tensors()]).native()
+        call = with_own_buffer(call)
         with torch.inference_mode():
             if call.x.is_cpu and not any(weight.data_ptr() % _ALIGNED for weight in call.weights):
                 # Copies made here carry no autograd state, which every time step would pay for.
@@ -106,7 +108,7 @@ def _plain_gradients(
         # Views, or a tensor that stands in two places would get its gradient twice.
         tensors = [tensor.view_as(tensor) for tensor in call.tensors()]
         live = [tensor for tensor, needed in zip(tensors, wanted, strict=True) if needed]
-        results = call.on(tensors).native()
+        results = with_own_buffer(call.on(tensors)).native()
     found = iter(torch.autograd.grad(results, live, received, create_graph=create_graph))
     return [next(found) if needed else None for needed in wanted]
 

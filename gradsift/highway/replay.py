@@ -7,6 +7,7 @@ outputs, through a call's replica, and on from that call's inputs.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -100,14 +101,16 @@ class Replay:
 
     def _replica(self, one: RecordedCall) -> tuple[tuple[Tensor, ...], list[Tensor]]:
         call, leaves = one.detached()
-        # A generator of our own leaves the user's alone. On a CPU it draws the very same masks.
-        generator = torch.Generator(call.x.device)
-        if call.x.is_cpu:
-            generator.set_state(one.random)
+
+        @functools.cache
+        def generator() -> torch.Generator:
+            """Ours leaves the user's alone. On a CPU it draws the very same masks."""
+            own = torch.Generator(call.x.device)
+            return own.set_state(one.random) if call.x.is_cpu else own
 
         def dropout(x: Tensor) -> Tensor:
             kept = 1 - call.dropout
-            return x * torch.empty_like(x).bernoulli_(kept, generator=generator).div_(kept or 1)
+            return x * torch.empty_like(x).bernoulli_(kept, generator=generator()).div_(kept or 1)
 
         with one.as_called():
             return recurrent.run(call, self._current, dropout), leaves

@@ -8,6 +8,7 @@ from typing import SupportsFloat
 import numpy as np
 
 from gradsift.attach.compat import shards
+from gradsift.attach.compat.optimizers import overflow_flag
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.device.tensors import Sampler
 from gradsift.attach.graph.ops import Backward
@@ -30,17 +31,17 @@ class GuardMonitor:
         self.names = names
         self._sampler = Sampler(clock, size=_SAMPLE)
         self._latest: SupportsFloat | None = None
-        self._losses: list[SupportsFloat] = []
+        # Each with a scaler's overflow flag, which voids it.
+        self._losses: list[tuple[SupportsFloat, SupportsFloat]] = []
 
     @property
     def losses(self) -> list[float]:
         """Each step's loss since the last reading."""
-        self._clock.stamp().wait()
-        return [float(loss) for loss in self._losses]
+        return [float(loss) for loss, overflow in self._losses if not float(overflow)]
 
     @losses.setter
     def losses(self, losses: list[float]) -> None:
-        self._losses = list(losses)
+        self._losses = [(loss, 0.0) for loss in losses]
 
     def on_backward(self, backward: Backward) -> None:
         """A step's loss is that of its last backward pass: a scaler may have voided the others."""
@@ -49,7 +50,8 @@ class GuardMonitor:
 
     def end_step(self) -> None:
         if self._latest is not None:
-            self._losses.append(self._latest)
+            flag = overflow_flag(self._target.optimizers[0])
+            self._losses.append((self._latest, 0.0 if flag is None else self._clock.fetch(flag)))
         self._latest = None
 
     def read(self, guard_state: GuardState, step: int, plan: StepPlan, *, skipping: bool) -> None:
@@ -58,7 +60,7 @@ class GuardMonitor:
             number for number in range(len(self.names)) if number not in plan.skipped
         )
         samples = {number: self._sampler.take(gradient) for number, gradient in gradients.items()}
-        scale = float(self._target.gradient_scale(0))
+        scale = float(self._clock.keep(self._target.gradient_scale(0)))
         losses, self._losses = self.losses, []
         sums = {}
         with np.errstate(all="ignore"):

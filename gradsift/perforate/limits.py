@@ -17,6 +17,10 @@ NO_GRAPH = (
     "so its layers cannot be skipped; train it with loss.backward()"
 )
 NOT_ON_EVERY_RANK = "not every rank applies it, so they would drift apart; call apply on every rank"
+CAPTURED = (
+    "a CUDA graph is being captured, and each replay would repeat this one step's skipping; train "
+    'without the graph, or use torch.compile(model, mode="reduce-overhead") and freeze rules'
+)
 _UNEVEN = "under Join a rank may stop early, and the ranks decide together; even out their batches"
 
 

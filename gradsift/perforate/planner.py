@@ -131,13 +131,18 @@ class StepPlanner:
         """Read the gradients that this step computed, as far as the rules and guards need them."""
         if optimizer == 0 and self._monitoring:
             self._guard_monitor.end_step()
-            first = self.schedule.first_step
-            if step % READ_EVERY == 0 or step == first - 1:
-                self._guard_monitor.read(self._guard_state, step, plan, skipping=step >= first)
+            if self._guards_read(step):
+                skipping = step >= self.schedule.first_step
+                self._guard_monitor.read(self._guard_state, step, plan, skipping=skipping)
                 self._holding = self._guard_state.holding(self._policy.guards)
         if wanted := self.schedule.norms_to_read(step) - plan.skipped:
             held = (number for number in self._target.held_by(optimizer) if number in wanted)
             self._read_norms(optimizer, step, self._target.gradients(held))
+
+    def reads(self, step: int) -> bool:
+        """Whether a guard or a rule reads or copies this step's gradients."""
+        wanted = self.schedule.norms_to_read(step) or self.gradients_to_keep(step)
+        return self._guards_read(step) or bool(wanted)
 
     def gradients_to_keep(self, step: int) -> set[int]:
         return self.schedule.gradients_to_keep(step, self._history)
@@ -153,6 +158,10 @@ class StepPlanner:
         self._history, self._late, self._guard_state = state.history, state.late, state.guard_state
         self._guard_monitor.losses = state.losses
         self._holding = self._guard_state.holding(self._policy.guards)
+
+    def _guards_read(self, step: int) -> bool:
+        due = step % READ_EVERY == 0 or step == self.schedule.first_step - 1
+        return self._monitoring and due
 
     def _for_compiled_model(self, plan: StepPlan) -> StepPlan:
         """Only a model that was compiled after its first step can have other rules here."""
@@ -171,7 +180,6 @@ class StepPlanner:
         norms = tensors.norms(list(gradients.values()), self._clock, exact=False)
         scale = self._clock.keep(self._target.gradient_scale(optimizer))
         if self._rank_sync.distributed:  # Now, as one rank alone may ask for the state.
-            self._clock.stamp().wait()
             squares = self._rank_sync.all_reduce(dict(zip(numbers, norms() ** 2, strict=True)))
             whole = np.sqrt([*squares.values()])
             numbers, norms = list(squares), lambda: whole
@@ -181,8 +189,6 @@ class StepPlanner:
 
     def _fetched(self) -> list[Norms]:
         """On a device this waits: the next step's plan depends on the values."""
-        if self._unread:
-            self._clock.stamp().wait()
         return self._late + [read() for read in self._unread]
 
     def _warn_of_guard(self, guard: str, message: str) -> None:

@@ -127,6 +127,7 @@ class AppliedRun(Run):
         self._latest_plan = self._next_plan
         self._trained_since_update = False
         self._replacements = target.replacements
+        self._steps.may_count_overflow = self._reads_nothing
         self._listen()
         self._install(start_step)
 
@@ -185,7 +186,7 @@ class AppliedRun(Run):
 
     def _before_outermost_pass(self, backward: Backward, endings: contextlib.ExitStack) -> None:
         if backward.plain:
-            if not self._trained_since_update:
+            if not self._trained_since_update and not self._clock.backend.launch_times:
                 self._steps.current.end_forward_pass(self._clock.stamp())
             self._latest_plan, self._trained_since_update = self._next_plan, True
             self._planner.on_backward(backward)
@@ -194,6 +195,15 @@ class AppliedRun(Run):
                     endings.callback(ending)
         elif not self._trained_since_update:
             self._latest_plan = _NO_TRAINING_PASS
+
+    def _reads_nothing(self, optimizer: int) -> bool:
+        """Then it is not worth a wait for the device to learn whether the update counts."""
+        step = self._steps.step_of(optimizer).step
+        return not self._latest_plan.stale and not self._planner.reads(step)
+
+    def _on_capture(self) -> None:
+        if self._policy.rules:
+            self._planner.schedule.resolved.raise_problems([limits.CAPTURED])
 
     def _on_model_changed(self) -> None:
         target, step = self._target, self._steps.current.step

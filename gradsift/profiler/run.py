@@ -35,6 +35,10 @@ _USUAL_STEPS, _MOST_SUMMED_UP = 1000, 1_000_000
 # Each change of the model starts the traces anew, which would slow one that never settles.
 _MOST_CHANGES = 10
 _EVERY_RANK = "Under FSDP2, every rank must call profile, with the same options"
+_CAPTURED = (
+    "Training was captured in a CUDA graph. Replays of a graph run no Python, so the profile does "
+    "not see them. Profile some steps without the graph."
+)
 
 
 def profile(
@@ -97,6 +101,7 @@ class ProfileRun(Run):
         # Ranks that each read a part of the gradients have to read alike, step for step.
         divided = channel is not None and target.sharded
         super().__init__(target, writer, channel, steps.start, wait_for_overflow=divided)
+        self._steps.reads_every_step = True
         self._plan = Plan(detail, len(steps), may_thin=not divided)
         self._leads = channel is None or channel.leads
         # Under DDP the first rank has all the gradients, and the others only keep time.
@@ -216,6 +221,9 @@ class ProfileRun(Run):
     def _on_stored(self, step: Step) -> None:
         if note := self._plan.observe(step):
             self._writer.note(note)
+
+    def _on_capture(self) -> None:
+        self._writer.note(_CAPTURED)
 
     def _wants(self, step: int) -> bool:
         return step in self._watched

@@ -42,3 +42,7 @@ class Graph:
     forward_relief: float = 0.0
     #: Under DDP, the all-reduce that runs beside the backward pass. Skipping does not shrink it.
     hidden_ms: float = 0.0
+    #: On an accelerator: it waited for work in the timed steps, so the times are the host's.
+    host_times: bool = False
+    #: On an accelerator: the share of the untraced steps in which it waited for work.
+    host_bound_share: float = 0.0

@@ -15,6 +15,7 @@ from gradsift.records.trial import Trial
 
 RunKind = Literal["profile", "apply"]
 Status = Literal["running", "finished", "failed", "interrupted", "lost"]
+_ON_HOST = ("cpu", "meta")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class RunInfo:
     notes: tuple[str, ...]
     #: The processor time of the thread that stored the run.
     writer_ms: float
+
+    @property
+    def launch_times(self) -> bool:
+        """Whether the device could not be timed. Such a one is stored by its type, not its name."""
+        return self.device.isalpha() and self.device.islower() and self.device not in _ON_HOST
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,7 @@ def test_only_a_probe_times_a_convolutions_two_gradients_apart(probes, monkeypat
 
     def spy(*arguments):
         timed.append(real(*arguments))
-        return (3.0, 1.0) if timed[-1] else ()
+        return (lambda: 3.0, lambda: 1.0) if timed[-1] else ()
 
     monkeypatch.setattr(products, "time_convolution", spy)
     case, model, optimizer = zoo.start("resnet")

@@ -23,8 +23,9 @@ _COPY_OVER_READ = 2.0
 
 
 def priceable(data: RunData) -> Graph | None:
-    """The run's graph, if it shows the whole backward pass."""
-    return None if data.graph is None or data.graph.reentrant else data.graph
+    """The run's graph, if it shows the whole backward pass and what that took."""
+    graph = data.graph
+    return None if graph is None or graph.reentrant or data.info.launch_times else graph
 
 
 def predict(policy: Policy, data: RunData, total_steps: int) -> float:
@@ -52,10 +53,12 @@ def saving(simulated: SimulatedRun, data: RunData) -> float:
 def _bookkeeping_ms(data: RunData, graph: Graph) -> float:
     """What an applied run spends on any step: about what a profile's lightest steps did."""
     spent = [step.overhead_ms for step in data.steps if not step.traced]
-    # A device works on while the host does this.
-    if not spent or data.info.detail != "standard" or data.info.device != "cpu":
+    # A device that has work left goes on with it while the host does this.
+    on_host = data.info.device == "cpu" or graph.host_times
+    if not spent or data.info.detail != "standard" or not on_host:
         return 0.0
-    return max(0.0, float(np.median(spent)) - graph.reading_ms)
+    # There, each sample is a launch, so the steps that take them are far from the lightest.
+    return max(0.0, float(np.quantile(spent, 0.2 if graph.host_times else 0.5)) - graph.reading_ms)
 
 
 def flags(sets: Sequence[Collection[int]], width: int) -> Flags:

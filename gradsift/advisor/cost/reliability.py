@@ -17,6 +17,7 @@ _MANY_FAULTS, _SYSTEM_SHARE = 1000, 0.05
 # The standard error of the backward pass's share of a step.
 _NOISE = 0.03
 _FEWEST_TIMED = 3
+_NEARLY_ALL = 0.8
 
 
 class Faults(NamedTuple):
@@ -37,12 +38,23 @@ def heavy_faults(data: RunData) -> Faults | None:
     return found if found.per_step >= _MANY_FAULTS and found.share >= _SYSTEM_SHARE else None
 
 
+def is_host_bound(data: RunData) -> bool:
+    """Whether an accelerator waited for work, in the timed steps and in nearly all the others."""
+    graph = data.graph
+    return graph is not None and graph.host_times and graph.host_bound_share >= _NEARLY_ALL
+
+
 def cautions(data: RunData) -> list[str]:
     found = []
     if faults := heavy_faults(data):
         found.append(
             f"{UNRELIABLE}: a step has {faults.per_step:,.0f} page faults, and skipping layers "
             f"changes the time that they take. Set {ALLOCATOR} and profile again."
+        )
+    if data.graph is not None and data.graph.host_times and not is_host_bound(data):
+        found.append(
+            f"{UNRELIABLE}: the host only just keeps the device busy, and fell behind it in the "
+            "timed steps. Profile with a larger batch."
         )
     shares = [
         step.backward_ms / (step.wall_ms - step.overhead_ms)

@@ -28,6 +28,7 @@ CHECKS = [
     gradients.sparse,
     timing.costly_backward,
     timing.input_bound,
+    timing.host_bound,
     timing.communication_bound,
     timing.slow_rank,
     timing.slow_optimizer,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gradsift.advisor.analysis.layers import module_times
 from gradsift.advisor.analysis.ranks import communication_share, slowest_rank
 from gradsift.advisor.cost.pricing import priceable, saved_ms
-from gradsift.advisor.cost.reliability import ALLOCATOR, heavy_faults
+from gradsift.advisor.cost.reliability import ALLOCATOR, heavy_faults, is_host_bound
 from gradsift.advisor.findings.check import Observation, check
 from gradsift.advisor.findings.run_statistics import MIN_STEPS, FlaggedLayers, RunStatistics
 from gradsift.policy import StepPlan
@@ -27,7 +27,8 @@ _IDLE_EFFECT = 0.15
 
 @check("Slow backward pass")
 def costly_backward(run: RunStatistics) -> Iterator[Observation]:
-    if run.data.graph is None:
+    # The host's time for a module says nothing of its kernels.
+    if run.data.graph is None or run.data.graph.host_times or run.data.info.launch_times:
         return
     step_ms = run.data.graph.step_ms
     series, modules = run.data.series["backward_ms"], run.data.model.modules
@@ -57,6 +58,21 @@ def input_bound(run: RunStatistics) -> Iterator[Observation]:
             "Skipping backward work cannot shorten this wait.",
             FlaggedLayers((), next(step for step, data, wall in steps if data > _WAITING * wall)),
             time_at_stake=share,
+        )
+
+
+@check("The device waits for the host")
+def host_bound(run: RunStatistics) -> Iterator[Observation]:
+    if is_host_bound(run.data) and run.long_enough:
+        assert run.data.graph is not None
+        yield Observation(
+            "info",
+            f"In {run.data.graph.host_bound_share:.0%} of steps, the device ran the backward pass "
+            "as fast as the host (Python and PyTorch on the CPU) could launch its operations. So "
+            "their number sets the time of a step, and their size does not.",
+            "A larger batch will cost little more time for each step. To launch fewer operations, "
+            'use torch.compile(model, mode="reduce-overhead") and a fused optimizer. Skipping '
+            "saves only the launches that it leaves out, and adds work for the host.",
         )
 
 

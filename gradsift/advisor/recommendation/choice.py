@@ -10,6 +10,7 @@ from gradsift.advisor.analysis.thresholds import Threshold, sentence, thresholds
 from gradsift.advisor.cost import reliability
 from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.findings import check_of, diagnose
+from gradsift.advisor.findings.timing import host_bound
 from gradsift.advisor.recommendation import highway, limits
 from gradsift.advisor.recommendation.candidates import (
     GOALS,
@@ -149,6 +150,7 @@ def _instead(findings: Sequence[Finding]) -> str:
         for finding in findings
         if finding.time_at_stake
     ]
+    wins += [f'"{host_bound.title}"' for one in findings if one.kind == host_bound.kind]
     if wins:
         return f"Acting on these findings could save time instead: {', '.join(wins)}."
     return "To save time, shorten the run and its learning-rate schedule."

@@ -27,6 +27,11 @@ def why_no_answer(data: RunData) -> str | None:
         )
     if info.detail == "light":
         return 'A light profile has no timings to recommend from. Profile with detail="standard".'
+    if info.launch_times:
+        return (
+            f"Layers cannot be timed on this device ({info.device}), so no saving can be "
+            "predicted. To measure that of a policy which you write, use `gradsift trial --policy`."
+        )
     if data.graph is None:
         return (
             "This run has no timings to recommend from; its notes say why. "

@@ -29,6 +29,8 @@ class Recurrence:
     training: bool
     bidirectional: bool
     batch_first: bool
+    #: It is one layer of a module that has more.
+    from_stack: bool = False
 
     @property
     def is_lstm(self) -> bool:
@@ -55,7 +57,9 @@ class Recurrence:
     def one_layer(self) -> Recurrence:
         """A time-first call of a single layer, to be given its tensors by `on`."""
         blank = self.on([torch.empty(0)])
-        return dataclasses.replace(blank, layers=1, dropout=0.0, batch_first=False)
+        return dataclasses.replace(
+            blank, layers=1, dropout=0.0, batch_first=False, from_stack=self.layers > 1
+        )
 
     def native(self) -> tuple[Tensor, ...]:
         first = self.first if self.function is torch.lstm else self.first[0]

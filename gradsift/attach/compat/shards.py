@@ -60,7 +60,7 @@ def whole(tensor: Tensor) -> Tensor:
 def take(tensor: Tensor, places: Tensor) -> Tensor:
     """The elements at these places of the flattened whole."""
     if not is_sharded(tensor):
-        return tensor.take(places)
+        return _take(tensor, places)
     part, (dim, start) = local(tensor).detach(), _cut(tensor)
     if not part.numel():
         return part.new_zeros(places.shape)
@@ -69,7 +69,12 @@ def take(tensor: Tensor, places: Tensor) -> Tensor:
     row = places // inner % size - start
     here = (row >= 0) & (row < held)
     moved = (places // (inner * size) * held + row) * inner + places % inner
-    return torch.where(here, part.take(moved * here), 0)
+    return torch.where(here, _take(part, moved * here), 0)
+
+
+def _take(tensor: Tensor, places: Tensor) -> Tensor:
+    # MPS has no `take`, which spares the CPU a copy of a tensor that is not contiguous.
+    return tensor.take(places) if tensor.is_cpu else tensor.reshape(-1)[places]
 
 
 def _cut(tensor: Any) -> tuple[int, int]:

@@ -1,121 +1,92 @@
-"""Times and values from a device that may run behind the host, read without waiting for it.
-
-On the CPU everything is ready at once. On CUDA a stamp is an event, and a fetched tensor may be
-read once a stamp that was taken after it has been reached.
-"""
+"""Times and values from a device that may run behind the host, read without waiting for it."""
 
 from __future__ import annotations
 
-import bisect
-import itertools
 import time
-from collections import defaultdict
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import SupportsFloat, TypeVar
 
 import torch
 from torch import Tensor
 
+from gradsift.attach.device.backends import Backend, backend_of
+from gradsift.attach.device.copies import Copies, Fetched
+from gradsift.attach.device.stamp import Stamp
 
-class Stamp(NamedTuple):
-    """A moment on the host, with a CUDA event for the same moment on the device."""
-
-    host: float
-    event: Any = None
-
-    def reached(self) -> bool:
-        return self.event is None or self.event.query()
-
-    def wait(self) -> None:
-        if self.event is not None:
-            self.event.synchronize()
-
-    def since(self, earlier: Stamp) -> float:
-        """Seconds, by the device's clock where both stamps have one."""
-        if self.event is None or earlier.event is None:
-            return self.host - earlier.host
-        self.wait()
-        earlier.wait()
-        return max(0.0, earlier.event.elapsed_time(self.event) / 1e3)
+_T = TypeVar("_T")
+_HOST = backend_of(torch.device("cpu"))
 
 
 class Clock:
-    """Takes time stamps on the model's device, and copies tensors from it to the host."""
+    """Takes time stamps on the model's devices, and copies tensors from them to the host."""
 
     def __init__(self, anchor: Tensor) -> None:
         # A parameter rather than its device: the model may be moved after we attach.
         self._anchor = anchor
+        # The accelerators of a split model, besides the anchor's.
+        self._others: list[torch.device] = []
+        self._copies = Copies(self.stamp)
 
     def follow(self, anchor: Tensor) -> None:
         self._anchor = anchor
 
+    def include(self, tensors: Iterable[Tensor]) -> None:
+        """From now on, a stamp is reached only when these tensors' devices have reached it too."""
+        for device in {tensor.device for tensor in tensors} - {self._anchor.device, *self._others}:
+            if device.type not in ("cpu", "meta"):
+                self._others.append(device)
+
+    @property
+    def backend(self) -> Backend:
+        """That of the device whose clock this is."""
+        if self._anchor.is_cpu:
+            return backend_of(self._others[0]) if self._others else _HOST
+        return backend_of(self._anchor.device)
+
     @property
     def lags(self) -> bool:
-        return self._anchor.is_cuda
+        """Whether the device runs behind the host, so that reading a value would wait."""
+        return self.backend.has_events or self.backend.launch_times
 
     @property
     def capturing(self) -> bool:
-        """A CUDA graph is being captured, which reading an event would break."""
-        return self._anchor.is_cuda and torch.cuda.is_current_stream_capturing()
+        """A graph is being captured, which reading an event or a value would break."""
+        return self.backend.is_capturing()
 
     def stamp(self) -> Stamp:
-        return Stamp(time.perf_counter(), self._event() if self.lags else None)
+        backend = self.backend
+        if not backend.has_events or backend.is_capturing():
+            return Stamp(time.perf_counter())
+        others = [one for one in self._others if one != backend.device]
+        return Stamp(time.perf_counter(), backend.record_event(others), backend.device)
 
-    def fetch(self, tensor: Tensor, *, fresh: bool = False) -> Tensor:
-        """A copy on the host. A `fresh` tensor, which nothing else will change, need not be one."""
+    def fetch(self, tensor: Tensor, *, fresh: bool = False) -> Fetched:
+        """Its values as they are now. A `fresh` tensor is one that nothing else will change."""
         if tensor.is_cpu:
-            return tensor if fresh else tensor.detach().clone()
-        # Our stamps say nothing about a second device, so a copy from one has to wait.
-        ahead = tensor.is_cuda and tensor.device == self._anchor.device
-        return tensor.detach().to("cpu", non_blocking=ahead)
+            return Fetched(tensor if fresh else tensor.detach().clone())
+        if tensor.device != self._anchor.device:
+            self.include([tensor])
+        return self._copies.add(tensor, fresh=fresh)
 
-    def keep(self, number: Tensor | float) -> Tensor | float:
-        """A setting that may be a tensor, as it is now. Read it later with `float`."""
+    def keep(self, number: SupportsFloat) -> SupportsFloat:
+        """A number that may be a tensor, as it is now."""
         return self.fetch(number) if isinstance(number, Tensor) else number
 
-    def _event(self) -> Any:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._anchor.device))
-        return event
+    def send(self) -> Stamp:
+        """Once the device has reached this stamp, all that was fetched can be read at once."""
+        # There a copy waits, so it is left until somebody reads it.
+        return self.stamp() if self.backend.launch_times else self._copies.send()
 
+    def stopwatch(self, action: Callable[[], _T]) -> tuple[_T, Callable[[], float]]:
+        """The action's result, and a function that later gives the seconds that it took."""
+        start = self.stamp_when_done()
+        result = action()
+        end = self.stamp_when_done()
+        # A device that was behind may run the work faster than the host can launch it.
+        return result, lambda: max(end.since(start), end.host - start.host)
 
-class Timeline:
-    """Books every moment of a traced step to one account."""
-
-    #: The account of our own hooks.
-    OWN = "own"
-
-    def __init__(self, clock: Clock) -> None:
-        self.account: Hashable = None
-        self._clock = clock
-        self._marks: list[tuple[Stamp, Hashable]] = []
-        self._settled: dict[Hashable, float] = {}
-
-    @property
-    def length(self) -> int:
-        return len(self._marks)
-
-    def rewind(self, length: int) -> None:
-        """Take back the switches since it had this length."""
-        del self._marks[length:]
-
-    def switch(self, account: Hashable) -> Hashable:
-        """Returns the account that was running."""
-        before, self.account = self.account, account
-        self._marks.append((self._clock.stamp(), account))
-        return before
-
-    def settle(self) -> None:
-        """Keep only the totals of the switches that the device has passed, to save memory."""
-        reached = bisect.bisect(self._marks, False, key=lambda mark: not mark[0].reached())
-        self._settled = self._totals(self._marks[:reached])
-        del self._marks[: max(0, reached - 1)]
-
-    def totals(self) -> dict[Hashable, float]:
-        return self._totals(self._marks)
-
-    def _totals(self, marks: list[tuple[Stamp, Hashable]]) -> dict[Hashable, float]:
-        seconds = defaultdict(float, self._settled)
-        for (start, account), (end, _) in itertools.pairwise(marks):
-            seconds[account] += end.since(start)
-        return dict(seconds)
+    def stamp_when_done(self) -> Stamp:
+        """A stamp that tells when the work so far was done, even if that means waiting for it."""
+        if self.backend.launch_times:
+            self.backend.synchronize()
+        return self.stamp()

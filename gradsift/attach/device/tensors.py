@@ -1,7 +1,6 @@
 """Norms and samples that stay right for any layout, type and magnitude.
 
-Each function starts its work on the device, and returns a function that gives the result. Call
-that only after a later stamp has been reached.
+Each function starts its work on the device, and returns a function that gives the result.
 """
 
 from __future__ import annotations
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from gradsift.attach.compat import shards
 from gradsift.attach.compat.tensors import foreach_norm
+from gradsift.attach.device.backends import backend_of
 from gradsift.attach.device.clock import Clock
 from gradsift.records import Floats
 
@@ -36,7 +36,7 @@ def norms(tensors: Sequence[Tensor], clock: Clock, *, exact: bool) -> Callable[[
     values = [_stored_values(shards.local(tensor)) for tensor in tensors]
     found = np.empty(len(values))
     batches: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    fetched: list[tuple[list[int], Tensor]] = []
+    fetched: list[tuple[list[int], Values]] = []
     with torch.no_grad():
         for index, value in enumerate(values):
             if value.is_cpu and (exact or value.numel() > _SHORT):
@@ -44,8 +44,7 @@ def norms(tensors: Sequence[Tensor], clock: Clock, *, exact: bool) -> Callable[[
             else:
                 batches.setdefault((value.device, value.dtype), []).append(index)
         for (device, dtype), indices in batches.items():
-            # Apple's GPUs have no float64.
-            least = torch.float64 if exact and device.type != "mps" else torch.float32
+            least = torch.float64 if exact and backend_of(device).has_float64 else torch.float32
             batch = foreach_norm([values[i] for i in indices], torch.promote_types(dtype, least))
             if device.type == "cpu":
                 found[indices] = batch.numpy()
@@ -57,8 +56,8 @@ def norms(tensors: Sequence[Tensor], clock: Clock, *, exact: bool) -> Callable[[
                 found[index] = _long_norm(values[index], torch.float64)
 
     def result() -> Floats:
-        for indices, batch in fetched:
-            found[indices] = batch.numpy()
+        for indices, read in fetched:
+            found[indices] = read()
         return found
 
     return result
@@ -88,15 +87,6 @@ def _long_norm(tensor: Tensor, least: torch.dtype) -> float:
     )
 
 
-def later(fetched: Tensor) -> Values:
-    def values() -> NDArray[Any]:
-        # NumPy has no bfloat16.
-        wide = fetched if fetched.element_size() >= 4 else fetched.float()
-        return wide.numpy(force=True).reshape(-1)
-
-    return values
-
-
 class Sampler:
     """Copies the same elements of a tensor each time: all of them if `exact`, or if it is small."""
 
@@ -108,7 +98,7 @@ class Sampler:
 
     def take(self, tensor: Tensor) -> Values:
         whole = self._exact or tensor.numel() <= self._size
-        return later(self._clock.fetch(self.select(tensor), fresh=not whole))
+        return self._clock.fetch(self.select(tensor), fresh=not whole)
 
     def select(self, tensor: Tensor) -> Tensor:
         """The sample, on the tensor's device. If it is all of the tensor, it may be no copy."""
@@ -124,7 +114,7 @@ class Sampler:
         if whole:
             return tensor
         places = self.places(tensor.numel(), self._size, tensor.device)
-        return _take_sparse(tensor, places) if tensor.is_sparse else tensor.take(places)
+        return _take_sparse(tensor, places) if tensor.is_sparse else shards.take(tensor, places)
 
     def places(self, size: int, count: int, device: torch.device) -> Tensor:
         """One random place in each of `count` equal stretches: a stride would follow the rows."""
@@ -132,7 +122,9 @@ class Sampler:
         if (size, count, device) not in self._places:
             bounds = np.arange(count + 1, dtype=np.int64) * size // count
             places = np.random.default_rng(size).integers(bounds[:-1], bounds[1:])
-            self._places[size, count, device] = torch.from_numpy(places).to(device)
+            self._places[size, count, device] = torch.from_numpy(places).to(
+                device, non_blocking=backend_of(device).has_events
+            )
         return self._places[size, count, device]
 
 

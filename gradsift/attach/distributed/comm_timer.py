@@ -9,7 +9,9 @@ from torch import Tensor
 
 from gradsift.attach.compat import autograd
 from gradsift.attach.compat.patches import collective_patches
-from gradsift.attach.device.clock import Clock, Stamp, Timeline
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.device.stamp import Stamp
+from gradsift.attach.device.timeline import Timeline
 from gradsift.attach.model.target import Target
 
 _WAITING = "waiting"

@@ -7,19 +7,22 @@ import functools
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from torch import nn
 
 from gradsift.attach.compat import autograd
 from gradsift.attach.compat.tensors import has_no_data, tensors_in, view_base
-from gradsift.attach.device.clock import Timeline
+from gradsift.attach.device.timeline import Timeline
 from gradsift.attach.hooks.modules import ModuleListener
 from gradsift.attach.model.target import Target
 
 #: Timeline accounts are one of these and a module. A checkpoint recomputes during backward.
 FORWARD, RECOMPUTE = "forward", "recompute"
 MOST_CALLS = 100_000
+# Autograd numbers each thread's nodes apart. We add a multiple of this to a device thread's.
+_THREAD_OFFSET = 1 << 48
 
 
 @dataclass
@@ -58,6 +61,10 @@ class ModuleCalls:
         self._unneeded_from: tuple[int, int] | None = None
         self._boundaries: list[int] = []
         self._owners: list[int | None] = []
+        # A device's backward pass has its own thread, on which a checkpoint calls modules again.
+        self._offsets: dict[int, int] = {}
+        self._device_owners: list[tuple[int, int | None]] = []
+        self._pass_is_traced = True
         self._listener = ModuleListener(
             functools.partial(target.error_handler.wrap(self._if_ours), self._enter),
             functools.partial(target.error_handler.wrap(self._if_ours), self._leave),
@@ -76,6 +83,7 @@ class ModuleCalls:
         """
         if self._stack or autograd.in_backward():
             return
+        self._pass_is_traced = traced
         if self._unneeded_from is not None and not traced:
             (first, start), (last, stop) = self._unneeded_from, self._at_pass
             del self.calls[first:last], self._boundaries[start:stop], self._owners[start:stop]
@@ -87,13 +95,28 @@ class ModuleCalls:
 
     def owner(self, sequence: int) -> int | None:
         """The innermost module that was running when an autograd node was made."""
+        if sequence >= _THREAD_OFFSET:
+            position = bisect.bisect_right(self._device_owners, sequence, key=itemgetter(0))
+            return self._device_owners[position - 1][1] if position else None
         position = bisect.bisect_right(self._boundaries, sequence)
         return self._owners[position - 1] if position else None
+
+    def offset(self) -> int:
+        """What to add to the sequence numbers of the nodes that this thread makes."""
+        target, thread = self._target, threading.get_ident()
+        if target.anchor.is_cpu or thread == target.thread or not autograd.in_backward():
+            return 0
+        return self._offsets.setdefault(thread, (1 + len(self._offsets)) * _THREAD_OFFSET)
+
+    def nested_owner(self, sequence: int) -> int | None:
+        """As `owner`, for a node of a nested pass whose thread is unknown."""
+        offsets = list(self._offsets.values()) or [0]
+        return self.owner(sequence + offsets[0]) if len(offsets) == 1 else None
 
     def _if_ours(
         self, action: Callable[[int, Any], None], module: nn.Module, output: Any = None
     ) -> None:
-        if self._thread not in (None, threading.get_ident()):
+        if self._thread not in (None, threading.get_ident()) and not self.offset():
             return
         if (number := self._target.module_number(module)) is not None:
             action(number, output)
@@ -110,8 +133,9 @@ class ModuleCalls:
         if not self._stack:
             marks = 0 if self._timeline is None else self._timeline.length
             self._outermost = len(self.calls), len(self._owners), marks
-        self._thread = threading.get_ident()
-        call = Call(module, autograd.next_sequence_number(), self._switch(Timeline.OWN))
+        if not (offset := self.offset()):
+            self._thread = threading.get_ident()
+        call = Call(module, autograd.next_sequence_number() + offset, self._switch(Timeline.OWN))
         self._stack.append(call)
         self.calls.append(call)
         self._hand_over((RECOMPUTE if autograd.in_backward() else FORWARD, module))
@@ -126,9 +150,10 @@ class ModuleCalls:
             self._forget_outermost()  # It was a dry run for the shapes.
             self._hand_over(call.interrupted)
             return
+        offset = self.offset()
         call.outputs = tuple(
             tuple(
-                autograd.sequence_number(part.grad_fn)
+                autograd.sequence_number(part.grad_fn) + offset
                 for part in (tensor, view_base(tensor))
                 if part is not None and part.grad_fn is not None
             )
@@ -144,8 +169,13 @@ class ModuleCalls:
             self._timeline.rewind(marks)
 
     def _hand_over(self, account: Hashable) -> None:
-        self._boundaries.append(autograd.next_sequence_number())
-        self._owners.append(self._stack[-1].module if self._stack else None)
+        boundary = autograd.next_sequence_number()
+        owner = self._stack[-1].module if self._stack else None
+        if not (offset := self.offset()):
+            self._boundaries.append(boundary)
+            self._owners.append(owner)
+        elif self._pass_is_traced:
+            bisect.insort(self._device_owners, (boundary + offset, owner), key=itemgetter(0))
         self._switch(account)
 
     def _switch(self, account: Hashable) -> Hashable:

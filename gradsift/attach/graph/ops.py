@@ -53,7 +53,7 @@ class Backward(NamedTuple):
         if scale is None:
             return loss
         # A scaler that overflows again and again halves its factor down to 0.
-        return loss / scale.masked_fill(scale == 0, 1).to(loss.device, non_blocking=loss.is_cuda)
+        return loss / scale.masked_fill(scale == 0, 1).to(loss.device)
 
 
 @dataclass(frozen=True)
@@ -78,10 +78,11 @@ class Op:
         return node_names.is_heavy(self.name)
 
 
-def walk(roots: list[Tensor], target: Target) -> tuple[list[Op], list[Any]]:
+def walk(roots: list[Tensor], target: Target, offset: int = 0) -> tuple[list[Op], list[Any]]:
     """The ops, latest first and each before its inputs, with their live autograd nodes.
 
-    The nodes keep activations alive: let go of them when the pass ends.
+    The nodes keep activations alive: let go of them when the pass ends. `offset` is added to their
+    sequence numbers.
     """
     edges: dict[Any, list[Any]] = {}
     pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
@@ -119,7 +120,7 @@ def walk(roots: list[Tensor], target: Target) -> tuple[list[Op], list[Any]]:
     ops = [
         Op(
             name=node.name(),
-            sequence=None if node in leaves else -rank[node][1],
+            sequence=None if node in leaves else offset - rank[node][1],
             slots=tuple(order.get(below) for below in edges[node]),
             parameter=leaves.get(node),
             custom=autograd.is_custom_function(node),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,8 @@ from torch.utils.hooks import RemovableHandle
 
 from gradsift.attach.compat import autograd, node_names
 from gradsift.attach.compat.tensors import unnested
-from gradsift.attach.device.clock import Timeline
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.device.timeline import Timeline
 from gradsift.attach.graph.calls import ModuleCalls
 from gradsift.attach.graph.ops import Op, walk
 from gradsift.attach.graph.residuals import Join, Residual, find_residuals, only_through
@@ -28,8 +29,9 @@ class Pass:
     """One backward pass through the model."""
 
     ops: list[Op]
-    joins: list[Join]
-    residuals: list[Residual]
+    #: All that look like one. `joins` and `residuals` leave out those that the pass has refuted.
+    possible_joins: list[Join]
+    possible_residuals: list[Residual]
     #: It runs inside another pass, as under a reentrant checkpoint.
     nested: bool
     #: Autograd's own nodes, one for each op, until the pass ends.
@@ -37,6 +39,16 @@ class Pass:
     #: The ops that gave a single number, and that the roots reach through no other kind.
     scalars: set[int]
     handles: list[RemovableHandle] = field(default_factory=list)
+    #: For in-place operations that the pass has run: nonzero if it behaved as an add.
+    is_add: dict[int, SupportsFloat] = field(default_factory=dict)
+
+    @property
+    def joins(self) -> list[Join]:
+        return [join for join in self.possible_joins if float(self.is_add.get(join.op, 1))]
+
+    @property
+    def residuals(self) -> list[Residual]:
+        return [one for one in self.possible_residuals if float(self.is_add.get(one.join, 1))]
 
     def release(self) -> None:
         for handle in self.handles:
@@ -53,6 +65,7 @@ class GraphTracer:
         self.calls = ModuleCalls(target, timeline, bounded=bounded)
         self.passes: list[Pass] = []
         self._target = target
+        self._clock = Clock(target.anchor) if timeline is None else timeline.clock
         self._layers = {
             number
             for number, module in enumerate(target.modules)
@@ -68,7 +81,7 @@ class GraphTracer:
         """Read the pass's graph. The caller releases the pass when it ends."""
         if not self.calls.calls:
             return None
-        ops, nodes = walk(roots, self._target)
+        ops, nodes = walk(roots, self._target, self.calls.offset())
 
         def may_join(op: int) -> bool:
             # Losses are summed as scalars, and a recurrent layer's gates only look like joins.
@@ -80,7 +93,7 @@ class GraphTracer:
         seen = Pass(ops, joins, residuals, autograd.in_backward(), nodes, _top_scalars(ops, nodes))
         for op in {*(join.op for join in joins), *(residual.join for residual in residuals)}:
             if ops[op].name == node_names.IN_PLACE:
-                confirm = self._target.error_handler.wrap(_confirmer(seen, op))
+                confirm = self._target.error_handler.wrap(_confirmer(seen, op, self._clock))
                 seen.handles.append(nodes[op].register_hook(confirm))
         self.passes.append(seen)
         return seen
@@ -170,15 +183,12 @@ def _top_scalars(ops: list[Op], nodes: list[Any]) -> set[int]:
     return scalars
 
 
-def _confirmer(seen: Pass, op: int) -> Callable[[Any, Any], None]:
+def _confirmer(seen: Pass, op: int, clock: Clock) -> Callable[[Any, Any], None]:
     def confirm(sent: Any, received: Any) -> None:
         # An add hands the gradient on unchanged.
         here, there = sent[0], received[0]
-        if here is None or there is None:
-            return
-        if torch.allclose(unnested(here), unnested(there), 0, 0, equal_nan=True):
-            return
-        seen.joins = [join for join in seen.joins if join.op != op]
-        seen.residuals = [residual for residual in seen.residuals if residual.join != op]
+        if here is not None and there is not None and op not in seen.is_add:
+            same = torch.isclose(unnested(here), unnested(there), 0, 0, equal_nan=True).all()
+            seen.is_add[op] = clock.fetch(same, fresh=True)
 
     return confirm

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -18,8 +18,8 @@ from gradsift.attach.model.target import Target
 class Clip(NamedTuple):
     """One call. It changes the gradients if `size` is over `limit`."""
 
-    size: Tensor
-    limit: float | Tensor
+    size: SupportsFloat
+    limit: SupportsFloat
     by_norm: bool
     #: For the size of one rank's part alone: the order of the norm by which the parts add up.
     order: float | None = None

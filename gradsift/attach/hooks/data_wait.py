@@ -14,7 +14,8 @@ from typing import Any
 from torch import nn
 
 from gradsift.attach.compat import autograd
-from gradsift.attach.device.clock import Clock, Stamp
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.device.stamp import Stamp
 from gradsift.attach.hooks.modules import ModuleListener, compilations
 from gradsift.attach.model.target import Target
 

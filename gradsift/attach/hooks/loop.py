@@ -11,7 +11,8 @@ from gradsift.attach.compat import autograd, patches
 from gradsift.attach.compat.optimizers import mark_scaled
 from gradsift.attach.compat.patches import BACKWARD
 from gradsift.attach.compat.tensors import has_no_data
-from gradsift.attach.device.clock import Clock, Stamp
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.device.stamp import Stamp
 from gradsift.attach.distributed.comm_timer import CommTimer
 from gradsift.attach.distributed.join import RankJoin
 from gradsift.attach.graph.ops import Backward

@@ -20,7 +20,8 @@ class HookRunner:
     """Runs a hook's work at a point where the run could safely end, and counts it as overhead.
 
     An error of that work, or an earlier one of any other hook, goes to `on_error`. It does nothing
-    once the run has ended, in a forked worker, or while a CUDA graph is being captured.
+    once the run has ended, in a forked worker, or while a CUDA graph is being captured. Of a
+    capture, it tells `on_capture`.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class HookRunner:
         steps: StepCounter,
         closer: RunCloser,
         on_error: Callable[[Exception], None],
+        on_capture: Callable[[], None],
     ) -> None:
         #: How many calls of `call` are under way.
         self.depth = 0
@@ -38,9 +40,13 @@ class HookRunner:
         self._steps = steps
         self._closer = closer
         self._on_error = on_error
+        self._on_capture = on_capture
 
     def call(self, action: Callable[..., _T], *args: Any) -> _T | None:
-        if self._closer.ended or os.getpid() != self._closer.pid or self._clock.capturing:
+        if self._closer.ended or os.getpid() != self._closer.pid:
+            return None
+        if self._clock.capturing:
+            self._on_capture()
             return None
         started = time.perf_counter()
         self.depth += 1

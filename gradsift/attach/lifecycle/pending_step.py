@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 from numpy.typing import NDArray
-from torch import Tensor
 
-from gradsift.attach.device.clock import Stamp
+from gradsift.attach.device.stamp import Stamp
 from gradsift.attach.device.tensors import Values
 from gradsift.attach.hooks.data_wait import DataWait
 from gradsift.records import FORWARD_PASS, Kernel, Probe, Row, Skip, Step, StepRecord
@@ -43,7 +42,7 @@ class PendingStep:
     shared: list[Values | None] = field(default_factory=list)
     rank_parts: list[list[RankPart]] = field(default_factory=list)
     #: A gradient scaler's verdict, if the device had not reached it. Nonzero: this was no step.
-    overflow: Tensor | None = None
+    overflow: SupportsFloat = 0.0
     #: Work on fetched values. It runs once the device has caught up, and fills in what follows.
     jobs: list[Callable[[PendingStep], None]] = field(default_factory=list)
     #: The optional fields of `Step`.

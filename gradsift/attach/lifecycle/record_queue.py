@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import SupportsFloat
 
-from gradsift.attach.device.clock import Clock, Stamp
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.device.stamp import Stamp
 from gradsift.attach.distributed.gatherer import StepGatherer
 from gradsift.attach.lifecycle.opening import AnyWriter
 from gradsift.attach.lifecycle.pending_step import PendingStep
@@ -53,16 +54,15 @@ class RecordQueue:
         self._waiting: deque[tuple[Stamp, PendingStep | _PendingMetric]] = deque()
 
     def add_metric(self, name: str, value: SupportsFloat) -> None:
-        self._waiting.append((self._clock.stamp(), _PendingMetric(self._steps.latest, name, value)))
+        self._waiting.append((self._clock.send(), _PendingMetric(self._steps.latest, name, value)))
 
     def add_previous_step(self) -> bool:
         """Queue the step that has ended, and send what is ready. False if it was the run's last."""
         if (pending := self._steps.take_previous()) is not None:
-            self._waiting.append((self._clock.stamp(), pending))
-        more = self._wants(self._steps.current.step)
+            self._waiting.append((self._clock.send(), pending))
         # At the run's last step it waits, so that the hooks come off on time.
-        self.send(wait=not more)
-        return more
+        self.send(wait=not self._wants(self._steps.current.step))
+        return self._wants(self._steps.current.step)  # Some steps may have turned out to be none.
 
     def always_wait(self, *, briefly: bool) -> None:
         """The run is ending, so from now on `send` leaves nothing for later."""
@@ -84,7 +84,7 @@ class RecordQueue:
             if isinstance(item, _PendingMetric):
                 self._waiting.popleft()
                 yield Metric(item.pending.step, item.name, float(item.value))
-            elif item.overflow is not None and item.overflow.any():
+            elif float(item.overflow):
                 self._waiting.popleft()
                 for later in (*self._queued_steps(), self._steps.previous, self._steps.current):
                     if later is not None:

@@ -62,7 +62,7 @@ class Run:
             writer, channel, self._queue, detach=self._remove_hooks, on_ended=self._on_ended
         )
         self._runner = HookRunner(
-            target.error_handler, clock, self._steps, self._closer, self._on_error
+            target.error_handler, clock, self._steps, self._closer, self._on_error, self._on_capture
         )
         self._loop = LoopHooks(
             target,
@@ -190,6 +190,9 @@ class Run:
         is compiled, the call comes just before `_on_backward`, or else before `_before_update`.
         It never comes inside a backward pass, nor for a change of `requires_grad`.
         """
+
+    def _on_capture(self) -> None:
+        """Part of a step is being captured in a graph. Nothing here may touch the device."""
 
     def _wants(self, step: int) -> bool:
         """Whether a step belongs to the run. It ends when the next one does not."""

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
+
 from torch import Tensor
 
 from gradsift.attach.compat.optimizers import has_gradient_hook, overflow_flag
-from gradsift.attach.device.clock import Clock, Stamp
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.device.stamp import Stamp
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 
@@ -34,6 +38,10 @@ class StepCounter:
         self.in_backward = False
         #: Whether the latest backward pass ended a step.
         self.ended_by_backward = False
+        #: Whether the run fetches values in every step.
+        self.reads_every_step = False
+        #: Whether an optimizer's update may count as one, even if a scaler has cancelled it.
+        self.may_count_overflow: Callable[[int], bool] = lambda optimizer: False
         # The optimizers that have ever updated inside a pass, and whether the first has outside.
         self._inside: set[int] = set()
         self._first_outside = False
@@ -73,12 +81,14 @@ class StepCounter:
     def overflowed(self, optimizer: int) -> bool:
         """Under a gradient scaler, a fused optimizer is called even when it will change nothing."""
         flag = overflow_flag(self._optimizers[optimizer])
-        return flag is not None and not self._reads_overflow_later(optimizer) and bool(flag)
+        if flag is None or self._reads_overflow_later():
+            return False
+        return not (self._clock.lags and self.may_count_overflow(optimizer)) and bool(flag)
 
     def read_first_optimizer(self) -> None:
         """Add its learning rate to the current step, and an overflow flag that is still unread."""
         first = self._optimizers[0]
-        if self._reads_overflow_later(0) and isinstance(flag := overflow_flag(first), Tensor):
+        if self._reads_overflow_later() and isinstance(flag := overflow_flag(first), Tensor):
             self.current.overflow = self._clock.fetch(flag)
         if (rate := first.param_groups[0].get("lr")) is not None:
             kept = self._clock.keep(rate)
@@ -113,8 +123,12 @@ class StepCounter:
     def end_step(self, stopped: Stamp) -> None:
         """The time since `stopped` was gradsift's own."""
         pending = self.current
-        pending.ended = self._clock.stamp()
-        pending.overhead_s += pending.ended.host - stopped.host
+        pending.overhead_s += time.perf_counter() - stopped.host
+        if pending.updates and not pending.probes and not pending.updates[-1][0].reached():
+            pending.overhead_s = 0.0  # The device had work to do all along.
+        # If reading the step's values is going to wait, the wait is the step's time and not ours.
+        clock = self._clock
+        pending.ended = clock.stamp_when_done() if self.reads_every_step else clock.stamp()
         self.latest = pending  # Also for gradients that came from `autograd.grad`.
         self.previous, self.current = pending, PendingStep(pending.step + 1, pending.ended)
 
@@ -125,5 +139,5 @@ class StepCounter:
             p.grad is not None and not has_gradient_hook(p) for p in held
         )
 
-    def _reads_overflow_later(self, optimizer: int) -> bool:
-        return optimizer == 0 and not self._wait_for_overflow and self._clock.lags
+    def _reads_overflow_later(self) -> bool:
+        return not self._wait_for_overflow and self._clock.lags

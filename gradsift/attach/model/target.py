@@ -5,13 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradsift.attach.compat import engines
 from gradsift.attach.compat.modules import compiled_original, is_compiled
 from gradsift.attach.compat.optimizers import gradient_scale, takes_step_hooks
+from gradsift.attach.device.backends import backend_of
 from gradsift.attach.hooks.errors import HookErrorHandler
 from gradsift.attach.model.numbering import Numbering
 from gradsift.attach.model.snapshot import Snapshot
@@ -165,8 +165,7 @@ class Target:
         return found
 
     def device_name(self) -> str:
-        device = self.anchor.device
-        return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        return backend_of(self.anchor.device).name()
 
     def describe(self) -> Model:
         """The model as it is now, with its layers in registration order."""

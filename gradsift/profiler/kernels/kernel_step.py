@@ -5,14 +5,17 @@ The profiler is on only inside `backward()`, where the user's loop cannot start 
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradsift.attach.compat import autograd, kineto, node_names
+from gradsift.attach.compat.cuda import cupti
 from gradsift.attach.compat.kineto import NODE_PREFIX, Event
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.graph.calls import ModuleCalls
@@ -39,6 +42,8 @@ class _Operator:
     kernels: list[tuple[str, int]] = field(default_factory=list)
     #: Which of the step's traced passes it was in.
     traced_pass: int = 0
+    #: Its node ran inside another, as under a reentrant checkpoint.
+    nested: bool = False
 
 
 def operators(events: Sequence[Event], on_cuda: bool) -> list[_Operator]:
@@ -61,6 +66,8 @@ def operators(events: Sequence[Event], on_cuda: bool) -> list[_Operator]:
         else:
             node = event if event.name.startswith(NODE_PREFIX) else above.node if above else None
             found.append(operator := _Operator(event, node, work(event)))
+            if above is not None:
+                operator.nested = above.node is not None if node is event else above.nested
             own_ns[id(operator)] += event.end_ns - event.start_ns
             own_ns[id(above)] -= event.end_ns - event.start_ns
         by_id[event.id] = operator
@@ -96,6 +103,12 @@ def _rows(operator: _Operator) -> Iterator[tuple[str, int, tuple[float, float] |
         yield *kernel, operator.work if kernel is longest else None
 
 
+def why_no_kernels(device: torch.device) -> str | None:
+    if device.type == "cuda":
+        return cupti.why_not_to_attach()
+    return None if device.type in ("cpu", "meta") else "they are traced only on a CPU and on CUDA"
+
+
 class KernelStep:
     """Runs torch's profiler during one step's backward passes, and groups the kernels by layer."""
 
@@ -110,6 +123,7 @@ class KernelStep:
         self._target = target
         self._clock = clock
         self._on_cuda = target.anchor.is_cuda
+        self._cupti_attached = False
         self._running: Any = None
         self._operators: list[_Operator] = []
 
@@ -117,6 +131,9 @@ class KernelStep:
         try:
             self.calls.remove()
             self._stop()
+            if self._cupti_attached:
+                self._cupti_attached = False
+                cupti.detach()
         finally:
             if self._holds_lock:
                 self._holds_lock = False
@@ -135,7 +152,9 @@ class KernelStep:
         self.stood_aside = self._holds_lock and kineto.other_profiler_in_use()
         if self.postponed or self.stood_aside:
             return None
-        self._running = kineto.start_profiler(self._on_cuda)
+        self._cupti_attached = self._on_cuda
+        with cupti.teardown(on=True) if self._on_cuda else contextlib.nullcontext():
+            self._running = kineto.start_profiler(self._on_cuda)
         return self._collect
 
     def kernels(self, step: int) -> list[Kernel]:
@@ -168,30 +187,33 @@ class KernelStep:
                 ("mm", "convolution_backward")
             ):
                 by_node[id(operator.node)].append(operator)
-        replayed: dict[str, tuple[float, ...]] = {}
+        replayed: dict[str, Sequence[Callable[[], float]]] = {}
+        convolutions = []
         for parts in by_node.values():
             first = parts[0]
             assert first.node is not None
             node = first.node.name.removeprefix(NODE_PREFIX)
             if node != node_names.CONVOLUTION:
-                seconds = tuple(sum(ns for _, ns in part.kernels) / 1e9 for part in parts)
-            elif not probe:
-                continue
-            else:
+                seconds = [sum(ns for _, ns in part.kernels) / 1e9 for part in parts]
+                splits.add(self._owner(first), node, seconds)
+            elif probe:
                 alike = str((first.event.shapes, first.event.scalars))
                 if alike not in replayed:
                     device = self._target.anchor.device
                     replayed[alike] = products.time_convolution(first.event, self._clock, device)
-                seconds = replayed[alike]
-            splits.add(self._owner(first), node, seconds)
+                convolutions.append((self._owner(first), replayed[alike]))
+        for owner, times in reversed(convolutions):  # The last first: one wait covers them all.
+            splits.add(owner, node_names.CONVOLUTION, [read() for read in times])
 
     def _owner(self, operator: _Operator) -> int | None:
-        return None if operator.node is None else self.calls.owner(operator.node.sequence)
+        owner = self.calls.nested_owner if operator.nested else self.calls.owner
+        return None if operator.node is None else owner(operator.node.sequence)
 
     def _stop(self) -> Any:
         profiler, self._running = self._running, None
         if profiler is not None:
-            profiler.__exit__(None, None, None)
+            with cupti.teardown(on=False) if self._on_cuda else contextlib.nullcontext():
+                profiler.__exit__(None, None, None)
         return profiler
 
     def _collect(self) -> None:

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from gradsift.attach.compat import autograd, engines
+from gradsift.attach.device.backends import backend_of
 from gradsift.attach.hooks.activations import ActivationWatch
 from gradsift.attach.model.target import Target
 from gradsift.highway.passes import Passes
@@ -82,9 +83,8 @@ def why_memory_is_short(needed: int, device: torch.device) -> str | None:
 
 
 def _free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+    if (free := backend_of(device).free_bytes()) is not None:
+        return free
     return min([psutil.virtual_memory().available, *_free_in_cgroups()])
 
 

@@ -6,13 +6,13 @@ import dataclasses
 import time
 from collections.abc import Collection, Mapping, Sequence
 
-from gradsift.attach.device.clock import Clock, Stamp
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.device.stamp import Stamp
 from gradsift.highway.agreement import Agreement, GammaSums
 from gradsift.highway.depth import ResidualChain
 from gradsift.highway.passes import Passes
 from gradsift.highway.replay import RecordedCall, Replay
 from gradsift.highway.sweep import Sweep
-from gradsift.profiler.probes.recurrent_timing import timed
 from gradsift.profiler.probes.sampled_passes import SampledPasses
 from gradsift.records import Level, PassTimes, Probe
 
@@ -58,7 +58,7 @@ class Sweeps:
 
     def through_depth(self, passes: Passes) -> Probe | None:
         passes = passes if self._full else SampledPasses(passes, self._clock)
-        true, whole_ms = timed(self._clock, passes.gradients)
+        true, whole = self._clock.stopwatch(passes.gradients)
         agreement = Agreement(true, self._clock, exact=self._full, whole=passes.parameters)
         del true
         # Only now: that pass has told the in-place adds from the products.
@@ -78,13 +78,13 @@ class Sweeps:
             last = _DEEPEST
             for gamma in self._gammas:
                 for k, gradients in enumerate(chain.levels(gamma)):
-                    cosine = sweep.add(Level(k, gamma), agreement.sums(gradients))
+                    cosine = sweep.add(Level(k, gamma), agreement.sums(gradients)())
                     ends = k == last or self._ends(k, chain.length, cosine)
                     if ends or self._is_spent(k, k + 1, repeats=len(self._gammas)):
                         last = k
                         break
         probe = sweep.probe("depth", chain.length)
-        return dataclasses.replace(probe, passes=self._pass_times(chain, whole_ms))
+        return dataclasses.replace(probe, passes=self._pass_times(chain, 1e3 * whole()))
 
     def through_time(
         self, passes: Passes, calls: Sequence[RecordedCall], recurrent: Collection[int]
@@ -97,7 +97,8 @@ class Sweeps:
         length = max(one.call.length for one in calls)
         for tried, k in enumerate(sorted({min(k, length) for k in _IN_TIME}), 1):
             levels = [Level(k, gamma) for gamma in self._gammas]
-            cosines = [sweep.add(one, agreement.sums(replay.gradients(one))) for one in levels]
+            sums = [agreement.sums(replay.gradients(one)) for one in levels]
+            cosines = [sweep.add(one, read()) for one, read in zip(levels, sums, strict=True)]
             if self._ends(k, length, max(cosines)) or self._is_spent(k, tried):
                 break
         return sweep.probe("time", length)
@@ -120,7 +121,8 @@ class Sweeps:
         return tried >= limit.levels
 
     def _pass_times(self, chain: ResidualChain, whole_ms: float) -> PassTimes:
-        _, input_ms = timed(self._clock, chain.carry)
+        _, carrying = self._clock.stopwatch(chain.carry)
         stamps: list[Stamp] = []
-        chain.carry_trunk(lambda: stamps.append(self._clock.stamp()))
-        return PassTimes(whole_ms, input_ms, 1e3 * stamps[-1].since(stamps[0]))
+        chain.carry_trunk(lambda: stamps.append(self._clock.stamp_when_done()))
+        stamps[-1].wait()
+        return PassTimes(whole_ms, 1e3 * carrying(), 1e3 * stamps[-1].since(stamps[0]))

@@ -40,7 +40,7 @@ class ClipRecorder:
         self.forget()
 
     def _on_clip(self, clip: Clip) -> None:
-        size, limit = self._clock.fetch(clip.size), self._clock.keep(clip.limit)
+        size, limit = self._clock.keep(clip.size), self._clock.keep(clip.limit)
         self._calls.append(clip._replace(size=size, limit=limit))
 
     def _size(self, clip: Clip, pending: PendingStep) -> Callable[[], float]:

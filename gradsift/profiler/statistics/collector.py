@@ -5,12 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import SupportsFloat
 
 import numpy as np
 from torch import Tensor
 
 from gradsift import statistics
 from gradsift.attach.compat import shards
+from gradsift.attach.compat.optimizers import overflow_flag
 from gradsift.attach.device import tensors
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.device.tensors import Values
@@ -40,9 +42,11 @@ class _Reading:
     numbers: list[int]
     #: Each gives those of some of the parameters, in order.
     norms: list[Callable[[], Floats]]
-    scale: Tensor | float
+    scale: SupportsFloat
     #: `Target.replacements` at that time.
     replacements: tuple[int, ...]
+    #: Nonzero if a gradient scaler cancelled the update.
+    overflow: SupportsFloat = 0.0
     #: How many elements each parameter has.
     sizes: list[int] = field(default_factory=list)
     gradients: list[Values] = field(default_factory=list)
@@ -98,8 +102,10 @@ class StatisticsCollector:
         pending.reading_s += time.perf_counter() - started
         scale = self._clock.keep(self._target.gradient_scale(optimizer))
         # Hundreds of small readings would each pay for every statistic's formula.
-        joins = in_backward and self._channel is None and not isinstance(scale, Tensor)
+        joins = in_backward and self._channel is None and isinstance(scale, float)
         fresh = _Reading(depth, [], [], scale, self._target.replacements)
+        if optimizer and (flag := overflow_flag(self._target.optimizers[optimizer])) is not None:
+            fresh.overflow = self._clock.fetch(flag)
         reading = self._joint if joins and self._joint else fresh
         if joins and self._joint is None:
             self._joint = reading
@@ -162,6 +168,8 @@ class StatisticsCollector:
         ]
 
     def _store(self, reading: _Reading, pending: PendingStep) -> None:
+        if float(reading.overflow):
+            return
         if reading.replacements is not self._replacements:
             self._restart(reading.replacements)
         scale = float(reading.scale)

@@ -26,7 +26,7 @@ def read_heads(
     within = sampler.places(rows * columns, _SAMPLE_OF_A_HEAD, device)
     heads = torch.arange(attention.heads, device=device)[:, None] * by_head
     places = heads + (within // columns * by_row + within % columns * by_column)
-    return tensors.later(clock.fetch(shards.take(gradient.detach(), places), fresh=True))
+    return clock.fetch(shards.take(gradient.detach(), places), fresh=True)
 
 
 def store_heads(

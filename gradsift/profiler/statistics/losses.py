@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torch import Tensor
+from typing import SupportsFloat
 
 from gradsift.attach.compat import autograd, shards
 from gradsift.attach.device.clock import Clock
@@ -16,7 +16,7 @@ class LossRecorder:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._latest: Tensor | None = None
+        self._latest: SupportsFloat | None = None
 
     def on_backward(self, backward: Backward) -> None:
         if not autograd.in_backward() and (loss := backward.loss()) is not None:

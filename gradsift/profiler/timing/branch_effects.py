@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from gradsift.attach.compat.tensors import unnested
-from gradsift.attach.device.clock import Timeline
 from gradsift.attach.device.tensors import Sampler, Values
+from gradsift.attach.device.timeline import Timeline
 from gradsift.attach.graph.residuals import Residual
 from gradsift.attach.graph.tracer import Pass
 from gradsift.attach.hooks.errors import HookErrorHandler

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,7 +41,9 @@ class ProductTimes:
         return tuple(round(by_slot.get(slot, 0.0), 4) for slot in live)
 
 
-def time_convolution(event: Event, clock: Clock, device: torch.device) -> tuple[float, ...]:
+def time_convolution(
+    event: Event, clock: Clock, device: torch.device
+) -> Sequence[Callable[[], float]]:
     """A convolution's two gradients come from one kernel, so each is run again on blank tensors."""
     dtype = event.dtypes[0]
     if dtype is None or not all(event.scalars[-1][:2]):
@@ -57,10 +60,9 @@ def time_convolution(event: Event, clock: Clock, device: torch.device) -> tuple[
             arguments = [*map(blank, range(3)), *event.scalars[3:-1]]
             seconds = []
             for wanted in ([True, False, False], [False, True, False]):
-                convolution_backward(*arguments, wanted)  # The first call is slow.
-                start = clock.stamp()
-                convolution_backward(*arguments, wanted)
-                seconds.append(clock.stamp().since(start))
+                product = functools.partial(convolution_backward, *arguments, wanted)
+                product()  # The first call is slow.
+                seconds.append(clock.stopwatch(product)[1])
     except RuntimeError:  # Memory is short, so the split stays even.
         return ()
-    return tuple(seconds)
+    return seconds

@@ -7,19 +7,26 @@ from collections.abc import Callable
 from torch import Tensor
 
 from gradsift.attach.compat import autograd
-from gradsift.attach.device.clock import Clock, Timeline
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.device.timeline import Timeline
 from gradsift.attach.graph.calls import MOST_CALLS
 from gradsift.attach.graph.pass_selector import MOST_PASSES
 from gradsift.attach.graph.structure_step import StructureStep
 from gradsift.attach.lifecycle.opening import AnyWriter
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
-from gradsift.profiler.kernels.kernel_step import KernelStep
+from gradsift.profiler.kernels.kernel_step import KernelStep, why_no_kernels
 from gradsift.profiler.plan import Tracing
+from gradsift.profiler.timing.launches import LaunchWatch
 from gradsift.profiler.timing.products import ProductTimes
 from gradsift.profiler.timing.timed_step import TimedPass, TimedStep
 from gradsift.profiler.timing.typical_step import StepTimes, TypicalStep
 from gradsift.records import Model
+
+_UNTIMED = (
+    "There are no layer timings or kernels: on this device ({}), gradsift could time only the "
+    "launch of each operation, and not the work."
+)
 
 
 class StepTracer:
@@ -35,7 +42,9 @@ class StepTracer:
         self._typical = TypicalStep(list(target.module_names))
         self._splits = ProductTimes()
         self._current: StructureStep | TimedStep | KernelStep | None = None
+        self._launches = LaunchWatch(clock)
         self._kernels_due = False
+        self._has_traced_cuda = False
         self._has_timed = False
         #: The step at which the model changed, if the stored timings are all from before it.
         self.outdated_at: int | None = None
@@ -45,8 +54,6 @@ class StepTracer:
         self.possible = True
         if lacking := autograd.missing():
             self.give_up(f"this version of torch lacks {', '.join(lacking)}")
-        if target.anchor.device.type not in ("cpu", "cuda", "meta"):
-            writer.note("On this device, times are those of launching the work, not of doing it.")
 
     @property
     def timeline(self) -> Timeline | None:
@@ -58,7 +65,7 @@ class StepTracer:
             self.give_up("the model is compiled or scripted, and hooks would split its graph")
         if tracing is None and self._kernels_due:
             tracing, self._kernels_due = Tracing.KERNELS, False
-        if tracing is None or not self.possible:
+        if tracing is None or not self.possible or not self._device_allows(tracing):
             return
         if tracing is Tracing.STRUCTURE:
             self._current = StructureStep(self._target)
@@ -78,7 +85,9 @@ class StepTracer:
         self._may_probe = self._probes
 
     def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
-        return None if self._current is None else self._current.on_backward(roots)
+        if self._current is None:
+            return self._launches.on_backward()
+        return self._current.on_backward(roots)
 
     def before_update(self, *, in_backward: bool) -> None:
         if isinstance(self._current, TimedStep):
@@ -91,6 +100,7 @@ class StepTracer:
     def end(self, pending: PendingStep) -> None:
         """Add the trace to its step."""
         current = self._current
+        self._launches.end(pending, self._typical.untraced.append)
         if current is None:
             return
         self.remove()
@@ -113,6 +123,7 @@ class StepTracer:
         elif isinstance(current, KernelStep):
             if current.stood_aside:
                 self._writer.note("Kernel timings are missing: another torch.profiler was in use.")
+            self._has_traced_cuda = self._target.anchor.is_cuda and not current.stood_aside
             current.add_splits(self._splits, probe=self._may_probe)
             self._may_probe = False  # Once is enough.
             pending.jobs.append(lambda done: done.kernels.extend(current.kernels(done.step)))
@@ -125,6 +136,18 @@ class StepTracer:
             self._current.remove()
         self._current = None
 
+    def _device_allows(self, tracing: Tracing) -> bool:
+        if tracing is Tracing.STRUCTURE:
+            return True
+        if self._clock.backend.launch_times:
+            self._writer.note(_UNTIMED.format(self._clock.backend.name()))
+            return False
+        if tracing is Tracing.KERNELS and (why := why_no_kernels(self._clock.backend.device)):
+            self._writer.note(f"There are no kernel timings: {why}.")
+            return False
+        # Once, as attaching CUPTI again after it was detached has crashed programs.
+        return tracing is Tracing.TIMINGS or not self._has_traced_cuda
+
     def _note_left_out(self, current: StructureStep | TimedStep | KernelStep) -> None:
         if current.selector.left_out and not isinstance(current, StructureStep):
             what = "Kernel timings" if isinstance(current, KernelStep) else "Layer timings"
@@ -136,8 +159,9 @@ class StepTracer:
 
     def _store_timings(self, timed: TimedStep, typical: TypicalStep, pending: PendingStep) -> None:
         passes = timed.store(pending, self._splits)
-        # Where the device lags, our time on the host may have cost it nothing.
-        own = 0.0 if self._clock.lags else pending.overhead_s
+        # Our time on the host costs nothing while the device has work.
+        on_device = self._clock.lags and not timed.host_bound
+        own = timed.reading_s(pending) if on_device else pending.overhead_s
         parts = StepTimes(
             step_ms=1e3 * (pending.wall_s() - own),
             optimizer_ms=1e3 * pending.optimizer_s(),
@@ -146,7 +170,7 @@ class StepTracer:
             hidden_ms=self._hidden_ms(passes, pending.columns.get("communication_ms", 0.0)),
         )
         if parts.step_ms > 0 and typical is self._typical:
-            typical.add(passes, timed.effects.found(), parts)
+            typical.add(passes, timed.effects.found(), parts, host_bound=timed.host_bound)
             self._writer.put(typical.graph(on_cpu=self._target.anchor.is_cpu))
 
     def _hidden_ms(self, passes: list[TimedPass], waited_ms: float) -> float:

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from gradsift.attach.compat import autograd, node_names
-from gradsift.attach.device.clock import Clock, Stamp, Timeline
+from gradsift.attach.device.clock import Clock
+from gradsift.attach.device.stamp import Stamp
 from gradsift.attach.device.tensors import Sampler
+from gradsift.attach.device.timeline import Timeline
 from gradsift.attach.graph.calls import FORWARD, RECOMPUTE
 from gradsift.attach.graph.ops import Op
 from gradsift.attach.graph.pass_selector import MOST_NODES, PassSelector
@@ -52,7 +54,11 @@ class TimedStep:
     def __init__(self, target: Target, clock: Clock) -> None:
         self._target = target
         self._clock = clock
+        clock.include(target.parameters)
         self.timeline = Timeline(clock)
+        # For each node on an accelerator: whether the device had got to the one before.
+        self._caught_up: list[bool] = []
+        self._on_accelerator = clock.backend.has_events
         # The end of the latest backward pass, then the start of the update.
         self._between: list[Stamp] = []
         # The account that an update inside a backward pass has interrupted.
@@ -103,9 +109,23 @@ class TimedStep:
     def after_update_in_backward(self) -> None:
         self.timeline.switch(self._interrupted)
 
+    @property
+    def host_bound(self) -> bool:
+        """Whether the device mostly waited for work, so that the times are those of the host."""
+        return 2 * sum(self._caught_up) > len(self._caught_up)
+
     def between_s(self) -> float:
         """From the last backward pass to the update."""
         return self._between[1].since(self._between[0]) if len(self._between) == 2 else 0.0
+
+    def reading_s(self, pending: PendingStep) -> float:
+        """What the device spent on our statistics, just before the update and after it."""
+        if len(self._between) < 2 or not pending.updates or pending.ended is None:
+            return 0.0
+        updates = [pair for pair in pending.updates if pair[0].host >= self._between[1].host]
+        if len(updates) != 1:
+            return 0.0
+        return updates[0][0].since(self._between[1]) + pending.ended.since(updates[0][1])
 
     def store(self, pending: PendingStep, splits: ProductTimes) -> list[TimedPass]:
         """Put each module's own times into the step, once the device has caught up."""
@@ -163,6 +183,8 @@ class TimedStep:
         return {n: 1 + totals.get((_REPEAT, n), 0.0) / (spent or 1.0) for n, spent in own.items()}
 
     def _begin(self, account: Hashable, gradients: object) -> None:
+        if self._on_accelerator:
+            self._caught_up.append(self.timeline.device_has_caught_up())
         self.timeline.switch(account)
 
     def _owners(self, ops: Sequence[Op]) -> list[int | None]:

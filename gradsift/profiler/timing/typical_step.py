@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import statistics
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradsift.profiler.timing.launches import UntracedStep
 from gradsift.profiler.timing.timed_step import TimedPass
 from gradsift.records import Floats, Graph, Node
 
@@ -19,6 +21,9 @@ _WINDOW = 15
 # A layer that saves nothing for a backward pass reuses warm memory. On a CPU, four models' forward
 # passes gained 2 to 8% of the backward time that was skipped.
 _FORWARD_RELIEF = 0.04
+_UNTRACED_WINDOW = 50
+# On the host, a product's node spends about as long on each of its two launches as on itself.
+_LAUNCH_SHARE = 0.33
 
 
 class StepTimes(NamedTuple):
@@ -40,6 +45,7 @@ class _Sample:
     ms: Floats
     parts: StepTimes
     effects: dict[int, float]
+    host_bound: bool
 
 
 class TypicalStep:
@@ -49,11 +55,20 @@ class TypicalStep:
         self._names = module_names
         self._samples: deque[_Sample] = deque(maxlen=_WINDOW)
         self._shapes: dict[int, list[TimedPass]] = {}
+        #: The latest steps on an accelerator that were not traced.
+        self.untraced: deque[UntracedStep] = deque(maxlen=_UNTRACED_WINDOW)
 
-    def add(self, passes: list[TimedPass], effects: dict[int, float], parts: StepTimes) -> None:
+    def add(
+        self,
+        passes: list[TimedPass],
+        effects: dict[int, float],
+        parts: StepTimes,
+        *,
+        host_bound: bool = False,
+    ) -> None:
         shape = hash(tuple((op.name, op.slots) for one in passes for op in one.seen.ops))
         ms = 1e3 * np.concatenate([one.seconds for one in passes])
-        self._samples.append(_Sample(shape, ms, parts, effects))
+        self._samples.append(_Sample(shape, ms, parts, effects, host_bound))
         self._shapes[shape] = passes
         self._shapes = {sample.shape: self._shapes[sample.shape] for sample in self._samples}
 
@@ -67,11 +82,21 @@ class TypicalStep:
         ms = np.median(shares, axis=0)
         # Every pass has a few slow nodes, so the nodes' medians add up to less than a typical one.
         ms *= parts.step_ms * np.median(shares.sum(axis=1)) / (ms.sum() or 1.0)
+        host_times = 2 * sum(sample.host_bound for sample in samples) > len(samples)
+        if host_times and self.untraced:
+            ms, parts = self._without_hooks(ms, parts)
 
         nodes: list[Node] = []
         for timed in self._shapes[shape]:
             nodes += self._nodes(timed, ms[: len(timed.seconds)].tolist(), len(nodes))
             ms = ms[len(timed.seconds) :]
+        if host_times:
+            nodes = [
+                dataclasses.replace(node, shares=(_LAUNCH_SHARE,) * 2)
+                if len(node.shares) == 2 and all(node.shares)
+                else node
+                for node in nodes
+            ]
         effects: dict[str, list[float]] = {}
         for sample in self._samples:
             for module, effect in sample.effects.items():
@@ -83,7 +108,16 @@ class TypicalStep:
             timed_steps=len(samples),
             reentrant=any(timed.seen.nested for timed in self._shapes[shape]),
             effects={name: statistics.median(values) for name, values in effects.items()},
+            host_times=host_times,
+            host_bound_share=statistics.fmean([one.host_bound for one in self.untraced] or [0]),
         )
+
+    def _without_hooks(self, ms: Floats, parts: StepTimes) -> tuple[Floats, StepTimes]:
+        """The host's times include our hooks, which cost every node about the same."""
+        step_ms, backward_ms, optimizer_ms, _ = np.median(self.untraced, axis=0).tolist()
+        ms = (ms - max(0.0, ms.sum() - backward_ms) / len(ms)).clip(min=0)
+        ms *= min(1.0, backward_ms / (ms.sum() or 1.0))
+        return ms, parts._replace(step_ms=step_ms, optimizer_ms=optimizer_ms)
 
     def _nodes(self, timed: TimedPass, ms: list[float], first: int) -> Iterator[Node]:
         """A recurrent call is one node: its thousands of ops would slow every pricing down."""

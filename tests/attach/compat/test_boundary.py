@@ -123,7 +123,7 @@ def test_the_scan_finds(source):
 
 
 def test_each_private_name_and_each_patch_in_compat_is_named_by_a_test():
-    tests = [path for path in Path(__file__).parent.glob("test_*.py") if path != Path(__file__)]
+    tests = [path for path in Path(__file__).parent.rglob("test_*.py") if path != Path(__file__)]
     named = set(re.findall(r"\w+", " ".join(path.read_text("utf-8") for path in tests)))
     used = {name for name in vars(patches) if name.isupper()}
     for path, tree in SOURCES.items():

@@ -59,7 +59,7 @@ class AdaptiveK:
         self.due.remove(action)
         most, sweep = max(first, action.max_k), Sweep(agreement, branches, {})
         for k, gradients in (level for level in levels if level[0] >= first):
-            cosine = sweep.add(Level(k, action.level.gamma), agreement.sums(gradients))
+            cosine = sweep.add(Level(k, action.level.gamma), agreement.sums(gradients)())
             if cosine >= wanted or k >= min(most, length):
                 break
         self.probes.append(sweep.probe(action.along, length))

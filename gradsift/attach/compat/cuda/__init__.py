@@ -1,0 +1,1 @@
+"""Private APIs and undocumented behaviour of the libraries that torch uses on CUDA."""
