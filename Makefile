@@ -16,6 +16,10 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+.PHONY: gpu-check
+gpu-check: .venv/installed-dev
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 

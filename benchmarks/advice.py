@@ -16,8 +16,8 @@ from pathlib import Path
 
 import torch
 from perforation import TURN, print_table
-from policies import PLAIN
 from tasks.long import FITTED, UNSEEN
+from tasks.policies import PLAIN
 
 import gradsift
 from gradsift import advisor

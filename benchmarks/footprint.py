@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 import torch
-from workloads import WORKLOADS
+from tasks.workloads import WORKLOADS
 
 import gradsift
 from gradsift.demo.gpt import GPT

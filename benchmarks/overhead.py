@@ -14,7 +14,7 @@ import tempfile
 import time
 
 import numpy as np
-from watchers import BARE, OURS, PEERS, WATCHERS
+from tasks.watchers import BARE, OURS, PEERS, WATCHERS
 
 TURN = 5
 BLOCKS = 5
@@ -23,7 +23,7 @@ BLOCKS = 5
 def work(workload, watcher, steps):
     """The child's side: answer each line on stdin with the seconds that a turn took."""
     import torch
-    from workloads import WORKLOADS
+    from tasks.workloads import WORKLOADS
 
     from gradsift.demo.workload import keep_freed_memory
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from policies import PLAIN, assorted, bottom_half
+from tasks.policies import PLAIN, assorted, bottom_half
 from tasks.short import TASKS
 
 import gradsift

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from tasks.short import FORTUNES, MINILM, Supervised, Task, TopicClassifier, fashion, require
+from tasks.workloads import Block
 from torch import nn
-from workloads import Block
 
 from gradsift.demo.gpt import GPT
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from tasks.workloads import Block
 from torch import nn
-from workloads import Block
 
 from gradsift.demo.text import python_reference
 from gradsift.demo.workload import HELD_OUT, Recipe, Training
