@@ -134,7 +134,7 @@ def test_only_a_probe_times_a_convolutions_two_gradients_apart(probes, monkeypat
     real, timed = products.time_convolution, []
 
     def spy(*arguments):
-        timed.append(real(*arguments))
+        timed.append([read() for read in real(*arguments)])
         return (lambda: 3.0, lambda: 1.0) if timed[-1] else ()
 
     monkeypatch.setattr(products, "time_convolution", spy)
