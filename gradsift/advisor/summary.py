@@ -38,6 +38,8 @@ class StepTime:
     overhead: float
     #: With several ranks: the wait for collectives that no other work hides.
     communication_ms: float | None = None
+    #: The model is compiled: its layers were timed eagerly, and scaled to these times.
+    layers_timed_eagerly: bool = False
 
     def parts(self) -> dict[str, float]:
         named = {
@@ -155,6 +157,7 @@ def step_time(data: RunData) -> StepTime | None:
         optimizer_ms=_median(step.optimizer_ms for step in ordinary),
         overhead=(overhead + data.info.writer_ms) / rest if rest > 0 else 0.0,
         communication_ms=_median(step.communication_ms for step in ordinary),
+        layers_timed_eagerly=data.graph is not None and data.graph.eager,
     )
 
 

@@ -84,7 +84,8 @@ def _print_layers(report: Report) -> None:
     costliest = sorted(report.layers, key=lambda s: (-(s.backward_ms or 0), -(s.grad_norm or 0)))
     if not costliest:
         return
-    line("\nLayers, with the slowest backward pass first", "bold")
+    eager = " (timed eagerly)" if report.time and report.time.layers_timed_eagerly else ""
+    line(f"\nLayers, with the slowest backward pass first{eager}", "bold")
     table(
         [
             "layer",

@@ -9,7 +9,7 @@ import torch
 from gradsift.attach.compat import autograd, engines
 from gradsift.attach.model.target import Target
 from gradsift.perforate.mechanisms import mechanisms_for
-from gradsift.policy import Policy
+from gradsift.policy import Policy, compiled
 from gradsift.policy.resolved import ResolvedPolicy, uses_shares
 
 NO_GRAPH = (
@@ -47,13 +47,8 @@ def distributed_problems(target: Target) -> list[str]:
     return []
 
 
-def compiled_problems(target: Target, policy: Policy) -> Iterator[str]:
-    kinds = [rule.kind for rule in policy.rules if not rule.works_compiled]
-    for kind in dict.fromkeys(kinds) if target.compiled else ():
-        yield (
-            f"the model is compiled or scripted, which hides its layers from the {kind} rule; "
-            "train the plain model, or use only freeze rules"
-        )
+def compiled_problems(resolved: ResolvedPolicy) -> list[str]:
+    return [why for _, why in compiled.compiled_problems(resolved)]
 
 
 def _problems(target: Target, resolved: ResolvedPolicy, total_steps: int | None) -> Iterator[str]:
@@ -62,7 +57,7 @@ def _problems(target: Target, resolved: ResolvedPolicy, total_steps: int | None)
             "it counts in shares of the run (warmup and ramp are 10% by default); "
             "pass total_steps=, the number of optimizer steps in the whole run"
         )
-    yield from compiled_problems(target, resolved.policy)
+    yield from compiled_problems(resolved)
     if target.replicated:
         yield "DataParallel trains copies of the layers; use DistributedDataParallel"
     if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in target.optimizers):

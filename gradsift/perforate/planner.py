@@ -17,6 +17,7 @@ from gradsift.errors import PolicyError
 from gradsift.perforate.guard_monitor import GuardMonitor
 from gradsift.perforate.rank_sync import RankSync
 from gradsift.policy import History, Policy, Schedule, StepPlan
+from gradsift.policy.compiled import compiled_problems
 from gradsift.policy.guards import READ_EVERY, GuardState
 from gradsift.policy.resolved import ResolvedPolicy
 from gradsift.records import Model
@@ -80,6 +81,8 @@ class StepPlanner:
             target, clock, rank_sync, [one.name for one in model.parameters]
         )
         self._warned_guards: set[str] = set()
+        # The kinds of rule that a model which was compiled after its first step no longer takes.
+        self._stopped_kinds: set[str] = set()
         guards = policy.guards
         skips = not all(rule.exact for rule in policy.rules)
         self._monitoring = skips and bool(guards.backoff or guards.min_density)
@@ -87,6 +90,8 @@ class StepPlanner:
     def set_model(self, model: Model) -> None:
         """Go on with the model as its first step showed it."""
         self.schedule = Schedule(self._policy, model, self._total_steps)
+        problems = compiled_problems(self.schedule.resolved)
+        self._stopped_kinds = {resolved.rule.kind for resolved, _ in problems}
 
     def change_model(self, model: Model, forget: Sequence[int]) -> None:
         """The model has changed, and the step that was planned last will be planned again.
@@ -111,7 +116,7 @@ class StepPlanner:
     def plan(self, step: int) -> StepPlan:
         self._skips_before = dict(self._history.skips)
         plan = self.schedule.at(step, self._history)
-        if self._target.compiled:
+        if self._stopped_kinds:
             plan = self._for_compiled_model(plan)
         guards = self._policy.guards
         if not plan.exact and (holding := self._holding):
@@ -164,10 +169,7 @@ class StepPlanner:
         return self._monitoring and due
 
     def _for_compiled_model(self, plan: StepPlan) -> StepPlan:
-        """Only a model that was compiled after its first step can have other rules here."""
-        kinds = {rule.kind for rule in self._policy.rules if not rule.works_compiled}
-        if not kinds:
-            return plan
+        kinds = self._stopped_kinds
         self._warn_once(
             "The model has been compiled, which hides its layers from these rules: "
             f"{', '.join(sorted(kinds))}. They do nothing from now on. To keep them, train the "

@@ -29,6 +29,7 @@ from gradsift.perforate.scaler import ScalerSupport
 from gradsift.perforate.skip_recorder import SkipRecorder
 from gradsift.perforate.structure import Structure
 from gradsift.policy import Policy, StepPlan
+from gradsift.policy.resolved import ResolvedPolicy
 from gradsift.policy.schema import as_policy, to_text
 from gradsift.records import Model, Status, Step
 from gradsift.store import Location
@@ -186,7 +187,9 @@ class AppliedRun(Run):
 
     def _before_outermost_pass(self, backward: Backward, endings: contextlib.ExitStack) -> None:
         if backward.plain:
-            if not self._trained_since_update and not self._clock.backend.launch_times:
+            # A recompilation in the forward pass would look like a slower machine.
+            comparable = not self._target.compiled and not self._clock.backend.launch_times
+            if not self._trained_since_update and comparable:
                 self._steps.current.end_forward_pass(self._clock.stamp())
             self._latest_plan, self._trained_since_update = self._next_plan, True
             self._planner.on_backward(backward)
@@ -222,8 +225,7 @@ class AppliedRun(Run):
         if structure is not None:
             self._set_structure(structure)
         else:
-            if problems := [*limits.compiled_problems(target, self._policy)]:
-                self._planner.schedule.resolved.raise_problems(problems)
+            self._refuse_if_compiled(model)
             self._set_model(model)
             if self._first_step is not None and not self._first_step.calls.calls:
                 self._stop_tracing()
@@ -312,18 +314,22 @@ class AppliedRun(Run):
             mechanism.remove()
 
     def _finish_first_step(self, first_step: StructureStep) -> None:
-        problems = [*limits.compiled_problems(self._target, self._policy)]
         traced = first_step.graph_tracer.passes or self._target.compiled
         if not self._steps.backward_passes or not traced:
-            problems.append(limits.NO_GRAPH)
-        if problems:
-            self._planner.schedule.resolved.raise_problems(problems)
+            self._planner.schedule.resolved.raise_problems([limits.NO_GRAPH])
         own = Structure.of(first_step, any_nested=self._passes.any_nested)
         # A model's path may depend on its batch.
         seen = self._rank_sync.all_gather(own)
         feeding = frozenset[int]().union(*(one.before_checkpoints for one in seen))
+        self._refuse_if_compiled(seen[0].model)
         self._set_structure(Structure(seen[0].model, feeding))
         self._steps.current.columns["traced"] = True
+
+    def _refuse_if_compiled(self, model: Model) -> None:
+        if model.compiled:
+            resolved = ResolvedPolicy(self._policy, model, self._total_steps)
+            if problems := limits.compiled_problems(resolved):
+                resolved.raise_problems(problems)
 
     def _set_model(self, model: Model) -> None:
         self._planner.set_model(model)

@@ -66,8 +66,8 @@ def profile(
         steps: How many steps to watch.
         detail: "light" is gradient norms alone. "standard" adds sampled statistics on some steps,
             timings and kernels. "full" computes every statistic exactly at every step.
-        probes: False forbids extra backward work. Probes measure Highway-BP on three steps, and
-            time each kind of convolution's two gradients apart.
+        probes: False forbids extra backward work. Probes measure Highway-BP on three steps, time
+            each kind of convolution's two gradients apart, and time a compiled model's layers.
         start_step: The number of the first step, when training resumes.
     """
     steps = whole_number("steps", steps, 1)
@@ -117,7 +117,7 @@ class ProfileRun(Run):
         # Whether the model has changed in the current step.
         self._changed = False
         self._statistics = StatisticsCollector(target, self._clock, channel, exact=self._full)
-        self._tracer = StepTracer(target, self._clock, writer, probes=probes)
+        self._tracer = StepTracer(target, self._clock, writer, probes=probes and detail != "light")
         self._faults = PageFaultCounter()
         self._derivatives = DerivativeWatch(target.error_handler, lambda: self._runner.depth > 0)
         self._described_derivatives = False
@@ -138,7 +138,8 @@ class ProfileRun(Run):
             return
         self._tracer.begin(self._plan.tracing(step))
         self._loop.comm_timer.timeline = self._tracer.timeline
-        if self._probes and self._plan.probes(step) and self._tracer.possible:
+        seen = self._tracer.possible and not self._target.compiled
+        if self._probes and self._plan.probes(step) and seen:
             model = self._tracer.model or self._target.describe()
             if model.recurrent or model.joins != ():
                 self._probed = ProbedStep(
@@ -170,7 +171,7 @@ class ProfileRun(Run):
         self._losses.on_backward(backward)
         if self._probed is not None:
             self._probed.on_backward(backward)
-        return self._tracer.on_backward(backward.roots)
+        return self._tracer.on_backward(backward)
 
     def _before_update(self, optimizer: int, pending: PendingStep) -> None:
         gatherer = self._queue.gatherer

@@ -20,6 +20,8 @@ class Node:
     branch: str | None = None
     #: It gave a single number, or ran outside the model. Such nodes at the top make up the loss.
     outside: bool = False
+    #: The compiled module that it is part of. Such a module's nodes run together or not at all.
+    compiled: str | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Graph:
     clipping_ms: float = 0.0
     #: Forward time that goes with a node that is never recorded, as a share of the node's.
     forward_relief: float = 0.0
+    #: The nodes were timed in extra eager passes, and scaled to the compiled backward pass.
+    eager: bool = False
+    #: For a compiled model: the time of one compilation, and how many more `apply` would allow.
+    compile_ms: float = 0.0
+    recompilations: int | None = None
     #: Under DDP, the all-reduce that runs beside the backward pass. Skipping does not shrink it.
     hidden_ms: float = 0.0
     #: On an accelerator: it waited for work in the timed steps, so the times are the host's.

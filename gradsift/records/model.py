@@ -92,11 +92,17 @@ class Model:
     other_derivatives: bool | None = None
     #: How many optimizers a profile watched.
     optimizers: int = 1
+    #: The outermost compiled or scripted modules. The empty name stands for the whole model.
+    compiled: tuple[str, ...] = ()
 
     @property
     def may_clear_flags(self) -> bool:
         """Whether a profile showed that nothing but the training pass needs `requires_grad`."""
         return self.other_derivatives is False
+
+    def compiled_part(self, module: str) -> str | None:
+        """The compiled module that this one is, or is inside."""
+        return next((name for name in ancestors(module) if name in self.compiled), None)
 
     def type_of(self, module: str) -> str:
         return self.types[self.modules.index(module)] if self.types else "Module"

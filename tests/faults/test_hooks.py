@@ -27,7 +27,8 @@ DISPATCH = {
     "FunctionPatch._wrap.<locals>.tell",
     "UpdateHooks._watch.<locals>.watched",
     "Run.log",
-    *("_on_enter", "_on_leave", "_tell_enter", "_tell_leave"),
+    *("_on_enter", "_on_leave", "_tell_enter", "_tell_leave", "_hears"),
+    *("CompiledCalls._on_entry", "in_extra_pass", "in_another_threads_pass"),
     *("RecurrenceMode.__torch_function__", "RecurrenceWatch._call", "ProbedStep._on_call"),
     "Recurrence.native",
 }

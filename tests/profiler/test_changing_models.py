@@ -189,14 +189,12 @@ def compiled_function(model, optimizer):
 @pytest.mark.parametrize(
     "change", [compiled_whole, compiled_in_place, compiled_forward, compiled_function]
 )
-def test_compiling_in_mid_run_ends_the_timings_and_says_so(change):
+def test_after_compiling_in_mid_run_the_layers_are_timed_eagerly(change):
     torch.compiler.reset()
     reference, _ = train(change)
     assert_matches(gradsift.load(), reference)
-    assert set(gradsift.load().frame("timings")["step"]) == {2}
-    data = stored()
-    assert any(f"from step {CHANGE} on: the model is compiled" in n for n in data.info.notes)
-    assert data.info.notes[-1].endswith(f"are those of the model before step {CHANGE}.")
+    assert set(gradsift.load().frame("timings")["step"]) == {2, CHANGE + 3, CHANGE + 8}
+    assert stored().graph.eager and len(stored().model.branches) == 2
 
 
 def test_a_model_that_never_settles_keeps_its_numbers_and_few_notes():

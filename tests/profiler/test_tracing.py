@@ -278,29 +278,6 @@ def test_a_profiler_of_the_users_around_any_one_step_is_left_whole():
             assert _products(theirs) == 5
 
 
-@pytest.mark.parametrize("given", ["wrapper", "original", "function"])
-def test_a_compiled_model_gets_statistics_and_a_note(given):
-    torch.compiler.reset()
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    case, model, optimizer = zoo.start("mlp")
-    source = (lambda x: model(x)) if given == "function" else model
-    compiled = torch.compile(source, backend=backend, fullgraph=True)
-    with gradsift.profile(compiled if given == "wrapper" else model, optimizer):
-        for _ in range(8):
-            compiled(case.batch()[0]).sum().backward()
-            optimizer.step()
-    data = read_run(locate(None))
-    assert data.series["grad_norm"].measured.all()
-    assert (data.info.steps, data.model.parameters[0].name) == (8, "0.weight")
-    assert "no layer timings" in data.info.notes[0]
-    assert len(graphs) == 1
-
-
 @pytest.mark.filterwarnings("error:Using `torch.compile")
 def test_a_compiled_teacher_beside_the_model_is_compiled_once():
     torch.compiler.reset()

@@ -244,14 +244,33 @@ def tensor_parallel(db):
         optimizer.step()
 
 
-def compiled(db):
+class Gathering(GPT):
+    def forward(self, ids):
+        dist.all_reduce(torch.ones(1))
+        return super().forward(ids)
+
+
+def compiled(how, db):
     from torch._dynamo.testing import CompileCounter
 
-    model, optimizer = build("DDP")
-    fast = torch.compile(model, backend=(counter := CompileCounter()))
-    with gradsift.profile(fast, optimizer, db=db):
-        train(fast, optimizer, range(5))
-    return {"graphs": counter.frame_count}
+    torch.compiler.reset()
+    (model, optimizer), counter = build("FSDP2" if how == "FSDP2" else "DDP"), CompileCounter()
+    if how == "around":
+        model = torch.compile(model, backend=counter)
+    elif how == "inside":
+        model.module.compile(backend=counter, fullgraph=True)
+    elif how == "FSDP2":
+        model.norm.compile(backend=counter)
+    else:
+        model.module.__class__ = Gathering
+        model.module.head.compile(backend=counter)
+    with gradsift.profile(model, optimizer, db=db):
+        train(model, optimizer, range(5))
+    if how != "inside":
+        return {"graphs": counter.frame_count}
+    with gradsift.apply(model, optimizer, policy("freeze"), start_step=1, db=f"applied-{db}"):
+        train(model, optimizer, range(5, 9))
+    return {"graphs": counter.frame_count, "weights": list(model.parameters())}
 
 
 def cut_tensors(db):
@@ -310,7 +329,7 @@ SCENARIOS = [
     (unwrapped,),
     (uneven,),
     (tensor_parallel,),
-    (compiled,),
+    *((compiled, how) for how in ("around", "inside", "collective", "FSDP2")),
     (cut_tensors,),
 ]
 

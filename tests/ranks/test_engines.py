@@ -181,10 +181,21 @@ def test_the_wrapper_is_found_from_the_inner_model(job_of):
     assert job_of(scenarios.inner_model).data.model.engine == "DDP"
 
 
-def test_a_compiled_ddp_model_compiles_once(job_of):
-    job = job_of(scenarios.compiled)
-    assert (job.each("graphs"), job.each("warnings")) == ([1, 1], [[], []])
+@pytest.mark.parametrize(("how", "graphs"), [("around", 1), ("inside", 2)])
+def test_a_compiled_ddp_model_is_timed_and_compiles_only_to_freeze(job_of, how, graphs):
+    job = job_of(scenarios.compiled, how)
+    assert (job.each("graphs"), job.each("warnings")) == ([graphs] * 2, [[], []])
     assert all(step.communication_ms > 0 for step in job.data.steps)
+    assert job.data.graph.eager and len(job.data.model.branches) == 4
+    if how == "inside":
+        assert all(map(torch.equal, *job.each("weights")))
+
+
+@pytest.mark.parametrize("how", ["collective", "FSDP2"])
+def test_no_extra_pass_starts_a_collective(job_of, how):
+    job = job_of(scenarios.compiled, how)
+    assert (job.data.graph, job.data.info.steps, job.each("warnings")) == (None, 5, [[], []])
+    assert "would start" in job.data.info.notes[0] and "collective" in job.data.info.notes[0]
 
 
 def test_a_profile_on_one_rank_hangs_nothing(job_of):

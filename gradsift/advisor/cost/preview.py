@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradsift.advisor.cost.pricing import dropped_flags, flags, priceable, saving
+from gradsift.advisor.cost.pricing import compiled_sets, dropped_flags, flags, priceable, saving
 from gradsift.advisor.cost.reliability import cautions
 from gradsift.advisor.cost.replay import SimulatedRun, simulate
 from gradsift.policy import Policy, Truncate
+from gradsift.policy.compiled import compiled_problems
 from gradsift.records import Floats, Model, RunData, ancestors
 
 _STRETCHES = 100
@@ -51,6 +52,13 @@ def preview(policy: Policy, data: RunData, total_steps: int) -> Preview:
         for guard in ("min_gap", "max_skipped")
         if (share := simulated.held_by(guard))
     ]
+    warnings += [f"apply would refuse {why}." for _, why in compiled_problems(simulated.policy)]
+    allowed = data.graph.recompilations if data.graph else None
+    if allowed is not None and (needed := len(compiled_sets(simulated.plans))) > allowed:
+        warnings.append(
+            f"This needs {needed} recompilations, and apply would allow {allowed}. The layers that "
+            "are frozen after those would save less than is predicted."
+        )
     saved = saving(simulated, data) if priceable(data) else None
     doubts = cautions(data) if saved is not None and policy.rules else []
     return Preview(saved, warnings + doubts, _planned(simulated, data.model))

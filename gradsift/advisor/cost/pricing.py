@@ -47,7 +47,13 @@ def saving(simulated: SimulatedRun, data: RunData) -> float:
     own = graph.reading_ms * float(passed_over) / max(all_read, 1)
     if any(plan.actions for plan in simulated.plans):
         own += _bookkeeping_ms(data, graph)
+    own += len(compiled_sets(simulated.plans)) * graph.compile_ms / max(simulated.edges[-1], 1)
     return min(1.0, (saved - own) / graph.step_ms)
+
+
+def compiled_sets(plans: Sequence[StepPlan]) -> set[frozenset[int]]:
+    """A compiled model is compiled again for each set of parameters whose flags are cleared."""
+    return {plan.cleared for plan in plans if plan.cleared}
 
 
 def _bookkeeping_ms(data: RunData, graph: Graph) -> float:
@@ -107,6 +113,14 @@ def saved_ms(plans: Sequence[StepPlan], model: Model, graph: Graph) -> Floats:
             recorded[index] |= recorded[below]
         if node.branch is not None:
             needed[index] &= kept.get(node.branch, always)
+    # Compiled code runs all that its forward pass recorded, if any of that is needed.
+    parts: dict[str | None, int] = defaultdict(int)
+    for node, bits in zip(nodes, needed, strict=True) if model.compiled else ():
+        parts[node.compiled] |= bits
+    parts.pop(None, None)
+    for index, node in enumerate(nodes) if parts else ():
+        if node.compiled is not None:
+            needed[index] = recorded[index] & parts[node.compiled]
 
     # By the plans that still spend it, the time that the others save.
     spent: dict[int, float] = defaultdict(float)
@@ -119,7 +133,7 @@ def saved_ms(plans: Sequence[StepPlan], model: Model, graph: Graph) -> Floats:
         if node.parameter is not None and model.parameters[node.parameter].trainable:
             updated[node.parameter] |= runs
         for share, below in zip(node.shares, node.inputs, strict=False):
-            spent[runs & needed[below]] += node.ms * share
+            spent[runs & (recorded if node.compiled in parts else needed)[below]] += node.ms * share
         spent[runs] += node.ms * (1 - sum(node.shares))
         spent[recorded[index]] += node.ms * graph.forward_relief
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 from gradsift.advisor.analysis.layers import module_times
@@ -150,7 +151,8 @@ def idle_branches(run: RunStatistics) -> Iterator[Observation]:
     if graph is None or not branches or not run.long_enough:
         return
     loss_shares = run.estimates.harm.loss_shares
-    saved = saved_ms([StepPlan.dropping(b.name) for b in branches], data.model, graph)
+    plain = dataclasses.replace(data.model, compiled=())  # A branch's time, even if it must run.
+    saved = saved_ms([StepPlan.dropping(b.name) for b in branches], plain, graph)
     backward_ms = sum(node.ms for node in graph.nodes) + graph.optimizer_ms
     idle = {
         branch: ms

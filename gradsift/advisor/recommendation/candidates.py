@@ -17,7 +17,9 @@ from gradsift.advisor.cost.replay import simulate
 from gradsift.advisor.recommendation.highway import HighwayAdvice
 from gradsift.advisor.recommendation.search import SHORT_WARMUP, Drop, Search, SearchResult, Stage
 from gradsift.policy import Guards, Policy
+from gradsift.policy.compiled import compiled_problems
 from gradsift.policy.names import in_words, names_for
+from gradsift.policy.resolved import ResolvedPolicy
 from gradsift.policy.rules import RULES
 from gradsift.policy.rules.base import Setting
 from gradsift.policy.rules.branch_drop import BranchDrop
@@ -91,12 +93,14 @@ class Candidates:
         self._graph = graph
         self._estimates = estimates
         self._harm = estimates.harm
-        self._total_steps = total_steps or ANY_LENGTH
         self._outlook = Outlook.of(data, total_steps)
+        # What a recompilation costs depends on the run's length.
+        assumed = round(data.info.steps / self._outlook.profiled) if graph.eager else ANY_LENGTH
+        self._total_steps = total_steps or assumed
 
     def scheduled(self, goal: Goal) -> Candidate | None:
         """The best mix of `freeze` and `branch_drop` that stays within the goal's limit."""
-        search = Search(self._model, self._graph, self._estimates, self._outlook)
+        search = Search(self._model, self._graph, self._estimates, self._outlook, self._total_steps)
         price = goal.price
         candidate = last = None
         while price > _LOWEST_PRICE:
@@ -119,7 +123,7 @@ class Candidates:
             loss_shares=self._harm.loss_shares,
         )
         for kind in RULES:
-            if tried := [self._estimated(setting) for setting in kind.settings(facts)]:
+            if tried := [*map(self._estimated, filter(self._can_save, kind.settings(facts)))]:
                 best = max(tried, key=lambda candidate: candidate.worth(goal))
                 yield self._predicted(best) if best.within(goal) else best
 
@@ -132,6 +136,12 @@ class Candidates:
         else:  # The squared error, as for a dropped branch.
             text, harm = f"Using Highway-BP with k = {k} in {layers}", 1 - (advice.cosine or 0) ** 2
         return self._predicted(Candidate(text, policy, 0.0, harm))
+
+    def _can_save(self, setting: Setting) -> bool:
+        if not self._model.compiled:
+            return True
+        policy = Policy(format=FORMAT, rules=(setting.rule,))
+        return not any(compiled_problems(ResolvedPolicy(policy, self._model, self._total_steps)))
 
     def _predicted(self, candidate: Candidate) -> Candidate:
         """With its saving from a full simulation, in place of an estimate."""

@@ -30,6 +30,9 @@ _ASSUMED = (
     "your run's length, use `gradsift recommend --total-steps N`."
 )
 _NO_THRESHOLD = "Skipping layers whose gradients are small (the magnitude rule) would not pay here."
+_COMPILED = (
+    "Inside compiled code no residual branch can be dropped, and each freeze costs a recompilation."
+)
 _SAME = "The gradients stay the same, up to rounding."
 
 
@@ -97,7 +100,17 @@ def recommend(
         saving = f"{best.text} should save {round(best.saving, 3):.0%} of training time."
         # Only the estimate of harm depends on the run's length, and a limit means there is none.
         assumed = None if total_steps else _ASSUMED
-        verdict = " ".join(filter(None, [saving, _quality(best.policy, data), limit or assumed]))
+        verdict = " ".join(
+            filter(
+                None,
+                [
+                    saving,
+                    _compiling(best.policy, data),
+                    _quality(best.policy, data),
+                    limit or assumed,
+                ],
+            )
+        )
     remarks = [probed.brief] if probed.along else []
     if any(one.kinds == "magnitude" for one in tried):
         remarks.append(sentence(low_norms) if best and best.kinds == "magnitude" else _NO_THRESHOLD)
@@ -125,6 +138,15 @@ def _finished(best: Candidate | None, reasons: Sequence[str], data: RunData) -> 
     )
 
 
+def _compiling(policy: Policy, data: RunData) -> str | None:
+    stages = sum(rule.works_compiled for rule in policy.rules)
+    if data.graph is None or not data.graph.eager or not stages:
+        return None
+    times = {1: "once", 2: "twice"}.get(stages, f"{stages} times")
+    seconds = stages * data.graph.compile_ms / 1e3
+    return f"That allows about {seconds:,.1f} s for recompiling the model {times}."
+
+
 def _quality(policy: Policy, data: RunData) -> str:
     for trial in reversed(data.trials):
         tried = from_text(trial.policy, "json", "A trial's policy")
@@ -141,7 +163,8 @@ def _why_not(tried: Sequence[Candidate], graph: Graph) -> str:
         else f"backward operations take {backward:.0%} of a step, and no policy would save even "
         f"{WORTHWHILE:.0%} of the time"
     )
-    return f"Skipping is unlikely to beat training for fewer steps: {cause}."
+    compiled = f" {_COMPILED}" if graph.eager else ""
+    return f"Skipping is unlikely to beat training for fewer steps: {cause}.{compiled}"
 
 
 def _instead(findings: Sequence[Finding]) -> str:

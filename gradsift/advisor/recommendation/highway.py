@@ -206,6 +206,8 @@ def _why_none(data: RunData) -> str:
         return "Highway-BP does not apply: the model has no residual connection, GRU or LSTM."
     if notes := [note for note in data.info.notes if note.startswith(NOT_PROBED)]:
         return notes[-1]
+    if model.compiled:
+        return f"{NOT_PROBED}: the model is compiled or scripted."
     if data.info.detail == "light":
         return f'{NOT_PROBED}: profile with detail="standard".'
     if model.joins is None and data.steps:

@@ -33,10 +33,7 @@ def why_no_answer(data: RunData) -> str | None:
             "predicted. To measure that of a policy which you write, use `gradsift trial --policy`."
         )
     if data.graph is None:
-        return (
-            "This run has no timings to recommend from; its notes say why. "
-            "Profile the model uncompiled, with loss.backward()."
-        )
+        return "This run has no timings to recommend from. Its notes say why."
     return None
 
 

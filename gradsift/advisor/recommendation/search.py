@@ -15,8 +15,9 @@ import numpy as np
 from gradsift.advisor.analysis.outlook import Outlook
 from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.cost.harm import dropping_weights, of_training_less
-from gradsift.advisor.cost.pricing import flags, saved_ms
+from gradsift.advisor.cost.pricing import ANY_LENGTH, flags, saved_ms
 from gradsift.policy import Guards, StepPlan
+from gradsift.policy.compiled import droppable
 from gradsift.records import Floats, Graph, Integers, Model
 
 #: The warm-up for a prefix that was trained before. The head still needs a few steps.
@@ -65,13 +66,24 @@ class Search:
     Its arrays have a row for each stretch of the run, or each branch, and a column per prefix.
     """
 
-    def __init__(self, model: Model, graph: Graph, estimates: Estimates, outlook: Outlook) -> None:
+    def __init__(
+        self,
+        model: Model,
+        graph: Graph,
+        estimates: Estimates,
+        outlook: Outlook,
+        total_steps: int = ANY_LENGTH,
+    ) -> None:
+        # For a compiled model: the most stages, and the share of the run that each one costs.
+        self._most_stages = graph.recompilations
+        self._stage_cost = graph.compile_ms / graph.step_ms / total_steps
         harm, self._prefixes = estimates.harm, estimates.prefixes
         self._branches = [branch.name for branch in model.branches or ()]
         plans = [StepPlan.skipping(one, cleared=model.may_clear_flags) for one in self._prefixes]
         plans += [StepPlan.dropping(name) for name in self._branches]
         saved = saved_ms(plans, model, graph) / graph.step_ms
         self._freeze_saving, alone = np.split(saved, [len(self._prefixes)])
+        alone = alone * np.isin(self._branches, [*droppable(model)])
         weights = harm.freezing_weights(_MIDDLES, outlook)
         self._freeze_harm = np.outer(weights, harm.of_freezing(self._prefixes, outlook))
         self._drop_weights = dropping_weights(_MIDDLES, outlook)
@@ -105,7 +117,7 @@ class Search:
                 worth = tried[picks[branch]]
             if picks == before:
                 break
-        depths = self._judge(worth)[1]
+        depths = self._fewer_stages(self._judge(worth)[1], worth, price)
         at_depths = parts[:, :, depths]
         saving = self._freeze_saving[depths] + (rates[picks] * at_depths[:, 0]).sum(axis=0)
         harms = fewer[picks] * at_depths[:, 1] + rates[picks] * at_depths[:, 2]
@@ -124,8 +136,28 @@ class Search:
                 for start, depth in zip(_STARTS[deeper], depths[deeper], strict=True)
             ],
             drops=drops,
-            saving=float(_SPANS @ saving),
+            saving=float(_SPANS @ saving - self._stage_cost * deeper.sum()),
             harm=float(_SPANS @ harm),
+        )
+
+    def _fewer_stages(self, depths: Integers, worth: Floats, price: float) -> Integers:
+        """For a compiled model: the best choice among these stages, counting their compilation."""
+        if self._most_stages is None:
+            return depths
+        stretches = np.arange(len(depths))
+        starts = np.flatnonzero(np.diff(depths, prepend=0)).tolist()
+
+        def staged(kept: tuple[int, ...]) -> Integers:
+            return np.maximum.accumulate(np.where(np.isin(stretches, kept), depths, 0))
+
+        def value(kept: tuple[int, ...]) -> float:
+            return float(worth[stretches, staged(kept)] @ _SPANS) - price * self._stage_cost * len(
+                kept
+            )
+
+        counts = range(self._most_stages + 1)
+        return staged(
+            max((one for n in counts for one in itertools.combinations(starts, n)), key=value)
         )
 
     def _judge(self, worth: Floats) -> tuple[Floats, Integers]:

@@ -120,8 +120,8 @@ class ModuleCalls:
             return
         if (number := self._target.module_number(module)) is not None:
             action(number, output)
-        elif self._target.notice_compiled(module):
-            self.remove()
+        else:
+            self._target.notice_compiled(module)
 
     def _enter(self, module: int, _: None) -> None:
         if not self._stack and not autograd.in_training_pass():

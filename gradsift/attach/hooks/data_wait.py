@@ -6,7 +6,9 @@ forward pass begins.
 
 from __future__ import annotations
 
+import dataclasses
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +16,13 @@ from typing import Any
 from torch import nn
 
 from gradsift.attach.compat import autograd
+from gradsift.attach.compat.compiled.calls import CompiledCall
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.device.stamp import Stamp
-from gradsift.attach.hooks.modules import ModuleListener, compilations
+from gradsift.attach.hooks.modules import ModuleListener
 from gradsift.attach.model.target import Target
+
+_MOST_UNKNOWN = 8
 
 
 @dataclass
@@ -47,25 +52,27 @@ class DataWaitTimer:
 
     def __init__(self, target: Target, clock: Clock, before_forward: Callable[[], object]) -> None:
         self._before_forward = before_forward
-        self._compilations = 0
+        # The compiled calls in this wait that are not known to be the model's, without arguments.
+        self._unknown: deque[CompiledCall] = deque(maxlen=_MOST_UNKNOWN)
         # Whether a module that is not known to be the model's has been called in this wait.
         self._saw_other = False
         self._target = target
         self._clock = clock
         self._thread = threading.get_ident()
         self._data_wait: DataWait | None = None
-        self._evaluating: nn.Module | None = None
+        self._evaluating: object = None
         self._listener = ModuleListener(
-            target.error_handler.wrap(self._on_enter), target.error_handler.wrap(self._on_leave)
+            target.error_handler.wrap(self._on_enter),
+            target.error_handler.wrap(self._on_leave),
+            enter_compiled=target.error_handler.wrap(self._on_compiled),
         )
 
     def start(self, data_waits: list[DataWait]) -> None:
         """Begin to time a wait, and add it to a step's waits."""
         self.remove()
-        if self._target.compiled:
-            return
         self._thread = threading.get_ident()
-        self._compilations, self._saw_other = compilations(), False
+        self._unknown.clear()
+        self._saw_other = False
         self._listener.start()
         self._data_wait = DataWait(self._clock.stamp())
         data_waits.append(self._data_wait)
@@ -74,10 +81,25 @@ class DataWaitTimer:
         self._listener.stop()
         self._data_wait, self._evaluating = None, None
 
-    def missed_compiled_forward(self) -> bool:
-        """At a backward pass: whether its forward pass was hidden in newly compiled code."""
-        waiting = self._data_wait is not None and threading.get_ident() == self._thread
-        return waiting and self._compilations != compilations()
+    def notice_hidden_forward(self) -> None:
+        """At a backward pass: if no module call led to it, a compiled function hid them."""
+        if self._data_wait is not None and threading.get_ident() == self._thread:
+            for call in self._unknown:
+                self._target.compiled_parts.add_function(call, self._target.modules)
+
+    def _on_compiled(self, call: CompiledCall) -> None:
+        if self._evaluating is not None or threading.get_ident() != self._thread:
+            return
+        target = self._target
+        if self._data_wait is None or self._clock.capturing:
+            self.remove()
+        elif target.runs_model(call):
+            if (module := target.own_module(call.module)) is not None:
+                target.compiled_parts.add_call(call, module)
+            self._enter(self._data_wait, call)
+            call.endings.append(target.error_handler.wrap(lambda: self._on_leave(call, None)))
+        elif autograd.in_training_pass():
+            self._unknown.append(dataclasses.replace(call, args=(), kwargs={}))
 
     def _on_enter(self, module: nn.Module) -> None:
         if self._evaluating is not None or threading.get_ident() != self._thread:
@@ -85,11 +107,10 @@ class DataWaitTimer:
         target = self._target
         if self._clock.capturing:
             self.remove()
-        elif target.notice_compiled(module):
-            self.remove()
-            self._before_forward()
         elif self._data_wait and (
-            target.module_number(module) is not None or target.is_wrapper(module)
+            target.module_number(module) is not None
+            or target.notice_compiled(module)
+            or target.is_wrapper(module)
         ):
             self._enter(self._data_wait, module)
         elif not self._saw_other and autograd.in_training_pass():
@@ -98,9 +119,9 @@ class DataWaitTimer:
             if self._data_wait and target.module_number(module) is not None:
                 self._enter(self._data_wait, module)
 
-    def _enter(self, data_wait: DataWait, module: nn.Module) -> None:
+    def _enter(self, data_wait: DataWait, module: nn.Module | CompiledCall) -> None:
         # Under `no_grad`, a frozen backbone or a reentrant checkpoint is still training.
-        if autograd.in_training_pass() or _all_frozen(module):
+        if autograd.in_training_pass() or (isinstance(module, nn.Module) and _all_frozen(module)):
             data_wait.closed = self._clock.stamp()
             self.remove()
             self._before_forward()
@@ -109,7 +130,7 @@ class DataWaitTimer:
         if not data_wait.evaluation:
             data_wait.evaluation = [self._clock.stamp()]
 
-    def _on_leave(self, module: nn.Module, output: Any) -> None:
+    def _on_leave(self, module: object, output: Any) -> None:
         if module is not self._evaluating or self._data_wait is None:
             return
         self._evaluating = None

@@ -17,6 +17,7 @@ from gradsift.attach.distributed.comm_timer import CommTimer
 from gradsift.attach.distributed.join import RankJoin
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.hooks.data_wait import DataWaitTimer
+from gradsift.attach.hooks.modules import ModuleListener
 from gradsift.attach.hooks.pass_filter import PassFilter
 from gradsift.attach.hooks.runner import HookRunner
 from gradsift.attach.hooks.updates import UpdateHooks
@@ -87,6 +88,9 @@ class LoopHooks:
         self._scaler_patches = patches.scaler_patches()
         for patch in self._scaler_patches:
             patch.listen_to_results(self._scaler_listener)
+        # While any listener is on, compiled code is kept from seeing our hooks and patches.
+        self._compiled_calls = ModuleListener()
+        self._compiled_calls.start()
         self._data_timer.start([])  # Only to see the first forward pass: that wait is set-up.
 
     def pause(self) -> None:
@@ -105,6 +109,7 @@ class LoopHooks:
     def remove(self) -> None:
         self.remove_from_optimizers()
         self.pause()
+        self._compiled_calls.stop()
         for patch in self._scaler_patches:
             patch.stop(self._scaler_listener)
         self.comm_timer.remove()
@@ -136,8 +141,8 @@ class LoopHooks:
                 return None
         call = self._runner.call
         if not nested:
-            if self._data_timer.missed_compiled_forward() and not self._looked:
-                self._target.compiled = True
+            if not self._looked:
+                self._data_timer.notice_hidden_forward()
             self._looked = True
             self._look_for_changes()
         self._data_timer.remove()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Self, SupportsFloat
 
+from gradsift.attach.compat.compiled.isolation import in_extra_pass
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.distributed.channel import RankChannel
 from gradsift.attach.distributed.gatherer import StepGatherer
@@ -121,7 +122,7 @@ class Run:
         self._close(status_after(error))
 
     def _log(self, metrics: Mapping[str, SupportsFloat]) -> None:
-        if os.getpid() != self._closer.pid or self._clock.capturing:
+        if os.getpid() != self._closer.pid or self._clock.capturing or in_extra_pass():
             return
         self._metrics.log(metrics, ended=self._closer.ended)
         if self._closer.ended:
@@ -183,7 +184,7 @@ class Run:
           at the end. `_target.replacements` counts the former, for parameters.
         - One that has departed stays in the lists, but `module_number` and `parameter_number` no
           longer know it, and `describe` says that it is not trainable. A replaced one is gone.
-        - `_target.compiled` may have become true. It never becomes false again.
+        - More of the model may be compiled. `_target.compiled` never becomes false again.
 
         The call comes just before the first training forward pass after the change, and a module
         listener that starts here hears all of that pass. If that pass cannot be seen, as when it

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradsift.attach.compat import engines
-from gradsift.attach.compat.modules import compiled_original, is_compiled
+from gradsift.attach.compat.compiled.calls import CompiledCall
+from gradsift.attach.compat.modules import compiled_original
 from gradsift.attach.compat.optimizers import gradient_scale, takes_step_hooks
 from gradsift.attach.device.backends import backend_of
 from gradsift.attach.hooks.errors import HookErrorHandler
+from gradsift.attach.model.compiled_parts import CompiledParts
 from gradsift.attach.model.numbering import Numbering
 from gradsift.attach.model.snapshot import Snapshot
 from gradsift.errors import GradsiftError
@@ -63,7 +65,7 @@ class Target:
     def __init__(self, model: Modules, optimizer: Optimizers) -> None:
         self._roots = roots = _roots(model)
         self.optimizers = _optimizers(optimizer)
-        self.compiled = False
+        self.compiled_parts = CompiledParts()
         #: It is under `nn.DataParallel`, whose copies of the layers we never see.
         self.replicated = False
         #: The thread that last trained the model, or else the one that attached to it.
@@ -78,7 +80,7 @@ class Target:
         #: For each parameter, the first module that owns it.
         self.owners: list[int] = []
         self._number(*self._read())
-        self._compiled_at_refresh = self.compiled
+        self._compiled_at_refresh = self.compiled_parts.count
         self.name = "+".join(engines.class_name(self._unwrap(root)) for root in roots.values())
 
         for number, held in enumerate(self.optimizers):
@@ -93,9 +95,15 @@ class Target:
             self._with_wrappers, self.parameters, list(dict.fromkeys(self._wrappers))
         )
 
+    @property
+    def compiled(self) -> bool:
+        """Whether any part of the model is compiled or scripted."""
+        return self.compiled_parts.count > 0
+
     def has_changed(self) -> bool:
         """Whether `refresh` has anything to take in. It is cheap enough for every step."""
-        return self.compiled != self._compiled_at_refresh or not self._snapshot.is_current()
+        more_compiled = self.compiled_parts.count != self._compiled_at_refresh
+        return more_compiled or not self._snapshot.is_current()
 
     def refresh(self) -> bool:
         """Take in the model as it is now. False if that changed nothing, or must wait."""
@@ -110,8 +118,8 @@ class Target:
         anchor = next(n for n, tensor in enumerate(self.parameters) if tensor is self.anchor)
         self._number(modules, parameters)
         self.anchor = self.parameters[anchor]
-        was_compiled, self._compiled_at_refresh = self._compiled_at_refresh, self.compiled
-        return self._outline != before or self.compiled != was_compiled
+        compiled, self._compiled_at_refresh = self._compiled_at_refresh, self.compiled_parts.count
+        return self._outline != before or self._compiled_at_refresh != compiled
 
     @property
     def replacements(self) -> tuple[int, ...]:
@@ -160,9 +168,21 @@ class Target:
 
     def notice_compiled(self, module: nn.Module) -> bool:
         """Whether a module that is being called is a compiled wrapper of one of ours."""
-        found = self.module_number(compiled_original(module)) is not None
-        self.compiled |= found
-        return found
+        original = self.own_module(compiled_original(module))
+        if original is not None:
+            self.compiled_parts.add(module, original)
+        return original is not None
+
+    def runs_model(self, call: CompiledCall) -> bool:
+        """Whether a call of compiled code is known to run a part of the model."""
+        return self.own_module(call.module) is not None or self.compiled_parts.has(call)
+
+    def own_module(self, module: nn.Module | None) -> nn.Module | None:
+        """The model's module that this is, or that it is the DDP wrapper of."""
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            inner = compiled_original(module.module)
+            module = module.module if inner is None else inner
+        return module if self.module_number(module) is not None else None
 
     def device_name(self) -> str:
         return backend_of(self.anchor.device).name()
@@ -202,19 +222,21 @@ class Target:
             types=types,
             ranks=len(self.parallelism.ranks) if self.parallelism else 1,
             engine=self.parallelism.engine if self.parallelism else None,
+            compiled=self.compiled_parts.names(self.module_names, self.modules),
         )
 
     def _unwrap(self, module: nn.Module) -> nn.Module:
-        self.compiled |= is_compiled(module)
         if isinstance(module, nn.DataParallel):
             self.replicated = True
-            return self._unwrap(module.module)
-        if isinstance(module, nn.parallel.DistributedDataParallel):
+            inner: nn.Module | None = module.module
+        elif isinstance(module, nn.parallel.DistributedDataParallel):
             self._wrappers.append(module)
-            return self._unwrap(module.module)
-        original = compiled_original(module)
-        original = engines.checkpointed(module) if original is None else original
-        return module if original is None else self._unwrap(original)
+            inner = module.module
+        elif (inner := compiled_original(module)) is None:
+            inner = engines.checkpointed(module)
+        original = module if inner is None else self._unwrap(inner)
+        self.compiled_parts.add(module, original)
+        return original
 
     def _walk(
         self, name: str, module: nn.Module, above: tuple[int, ...]

@@ -25,6 +25,11 @@ _WAITS = {
     "communication": ("communication_ms", base.RUST),
     "wait for the slowest rank": ("lag_ms", base.SKY),
 }
+_EAGER = (
+    "The model is compiled, so its layers were timed in extra eager passes. Their times are scaled "
+    "to add up to the compiled forward and backward passes. A layer that the compiler fuses with "
+    "its neighbours, such as a norm, takes less time than it shows here. Kernels are not timed."
+)
 KERNEL_COLUMNS = [
     column("kernel", "Kernel", flex=3.6),
     column("calls", "Calls", ",", flex=0.6, minWidth=64),
@@ -84,12 +89,19 @@ def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
         "box to go back. Freezing a layer saves the time of its weight gradient. The time of its "
         "input gradient is saved only if every layer before it is frozen too."
     )
+    legend = hint(reading, {phase: title for phase, (title, _) in costs.PHASES.items()})
+    if run.time and run.time.layers_timed_eagerly:
+        # Its real kernels are not timed, so the cards about those would be empty.
+        said = builder.text("eager", html.P(_EAGER), kind="spaced")
+        chart = builder.chart("icicle", tree)
+        title = "Time over the module tree, timed eagerly"
+        return [*_ranks(builder, run), card(title, said, chart, legend, controls=[within, pick])]
     return [
         *_ranks(builder, run),
         card(
             "Time over the module tree",
             builder.chart("icicle", tree),
-            hint(reading, {phase: title for phase, (title, _) in costs.PHASES.items()}),
+            legend,
             controls=[within, pick],
         ),
         widgets.row(

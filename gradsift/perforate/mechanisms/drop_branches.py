@@ -18,6 +18,7 @@ from gradsift.attach.model.target import Target
 from gradsift.perforate.mechanisms.base import Done, Mechanism, RunContext, static_graph_problems
 from gradsift.perforate.structure import Structure
 from gradsift.policy import DropBranches, StepPlan
+from gradsift.policy.compiled import droppable
 
 _Gradients = tuple[Tensor | None, ...]
 
@@ -65,9 +66,10 @@ class DropBranchesMechanism(Mechanism):
         rules = self._context.planner.schedule.resolved.planning(DropBranches)
         rules = [one for one in rules if one.start - 1 <= step < one.end]
         if rules != self._rules:
-            self._hook({name for one in rules for name in one.targets.modules})
+            names = {name for one in rules for name in one.targets.modules}
+            self._hook(names & droppable(self._context.planner.schedule.resolved.model))
             self._rules = rules
-        self._context.forward.listen(self, on=bool(self._names) and not self._target.compiled)
+        self._context.forward.listen(self, on=bool(self._names))
 
     def before_backward(self, plan: StepPlan, backward: Backward) -> Callable[[], None] | None:
         self._dropped = plan.dropped
@@ -98,10 +100,11 @@ class DropBranchesMechanism(Mechanism):
         self._hook(())
         self._rules = None
 
-    def enter(self, module: nn.Module) -> None:
+    def enter(self, module: nn.Module | None) -> None:
         self._before_call.add(self._names)
         self._after_call.add(self._names)
-        self._call_started[module] = autograd.next_sequence_number()
+        if module is not None:
+            self._on_input(module)
 
     def leave(self) -> None:
         self._before_call.remove()

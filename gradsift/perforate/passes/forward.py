@@ -11,7 +11,7 @@ from torch import nn
 
 from gradsift.attach.compat.backward.engine import is_transformed
 from gradsift.attach.compat.backward.hooks import ModuleHook
-from gradsift.attach.compat.modules import compiled_original
+from gradsift.attach.compat.compiled.calls import CompiledCall
 from gradsift.attach.hooks.modules import ModuleListener
 from gradsift.attach.model.target import Target
 
@@ -19,7 +19,8 @@ from gradsift.attach.model.target import Target
 class CallListener(Protocol):
     """Is told when an outermost call starts, and when it ends."""
 
-    def enter(self, module: nn.Module) -> None: ...
+    def enter(self, module: nn.Module | None) -> None:
+        """None stands for a compiled function, which may call any part of the model."""
 
     def leave(self) -> None: ...
 
@@ -36,7 +37,7 @@ class ForwardCalls:
         self._listeners: list[CallListener] = []
         self._entered: tuple[CallListener, ...] = ()
         self._ignoring = 0
-        self._global_hooks = ModuleListener(enter=self._on_enter)
+        self._global_hooks = ModuleListener(self._on_enter, enter_compiled=self._on_compiled)
         self._end_hook = ModuleHook(self._on_leave)
 
     def listen(self, listener: CallListener, *, on: bool) -> None:
@@ -56,15 +57,24 @@ class ForwardCalls:
             self._ignoring -= 1
 
     def _on_enter(self, module: nn.Module) -> None:
-        if not torch.is_grad_enabled() or self._ignoring or self._entered:
-            return
-        if not self._is_ours(module) or is_transformed():
-            return
+        if self._is_outermost() and self._is_ours(module):
+            self._enter(module)
+            self._end_hook.add_always_called(module)
+
+    def _on_compiled(self, call: CompiledCall) -> None:
+        if self._is_outermost() and self._target.runs_model(call):
+            self._enter(self._target.own_module(call.module))
+            call.endings.append(self._on_leave)
+
+    def _is_outermost(self) -> bool:
+        inner = self._ignoring or self._entered
+        return torch.is_grad_enabled() and not inner and not is_transformed()
+
+    def _enter(self, module: nn.Module | None) -> None:
         self._entered = tuple(self._listeners)
         self._global_hooks.stop()
         for listener in self._entered:
             listener.enter(module)
-        self._end_hook.add_always_called(module)
 
     def _on_leave(self, *_: Any) -> None:
         entered, self._entered = self._entered, ()
@@ -74,12 +84,8 @@ class ForwardCalls:
             listener.leave()
 
     def _is_ours(self, module: nn.Module) -> bool:
-        if self._target.module_number(module) is not None:
-            return True
-        original = compiled_original(module)
-        return original is not None and (
-            self._target.notice_compiled(module) or self._target.is_wrapper(original)
-        )
+        target = self._target
+        return target.module_number(module) is not None or target.notice_compiled(module)
 
     def _switch_global_hooks(self) -> None:
         if self._listeners:

@@ -52,7 +52,7 @@ class Rule(Section):
     conflicts_with: ClassVar[tuple[type[Action], ...]] = ()
     #: Whether the `ramp` guard makes it skip less at first.
     obeys_ramp: ClassVar[bool] = False
-    #: Whether it can be applied to a compiled model, whose backward pass is one operation.
+    #: Whether it saves time inside compiled code, whose backward pass is one operation.
     works_compiled: ClassVar[bool] = False
 
     kind: str

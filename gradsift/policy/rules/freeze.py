@@ -18,7 +18,8 @@ class Freeze(Rule):
     works_compiled = True
 
     kind: Literal["freeze"] = "freeze"
-    #: Whether `requires_grad` is cleared while the model runs. By default, if it starts at step 0.
+    #: Whether `requires_grad` is cleared while the model runs. By default, if it starts at step 0,
+    #: or if the model is compiled.
     clear_flags: bool | None = None
 
     @property
@@ -29,8 +30,11 @@ class Freeze(Rule):
         return "it is frozen"
 
     def actions(self, resolved: ResolvedRule) -> list[SkipParameters]:
-        frozen = resolved.targets.parameters
+        frozen, model = resolved.targets.parameters, resolved.model
         clears = resolved.start == 0 if self.clear_flags is None else self.clear_flags
+        if model.compiled and not model.other_derivatives:
+            # Only the flags save time inside compiled code. Whole blocks can do without them.
+            clears = self.clear_flags is not False or model.compiled == ("",)
         return [SkipParameters(self.kind, frozen, cleared=frozen if clears else frozenset())]
 
     @classmethod

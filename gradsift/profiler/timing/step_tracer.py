@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from torch import Tensor
-
 from gradsift.attach.compat import autograd
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.device.timeline import Timeline
 from gradsift.attach.graph.calls import MOST_CALLS
+from gradsift.attach.graph.ops import Backward
 from gradsift.attach.graph.pass_selector import MOST_PASSES
 from gradsift.attach.graph.structure_step import StructureStep
 from gradsift.attach.lifecycle.opening import AnyWriter
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
+from gradsift.profiler.compiled.compiled_tracer import CompiledTracer
 from gradsift.profiler.kernels.kernel_step import KernelStep, why_no_kernels
 from gradsift.profiler.plan import Tracing
 from gradsift.profiler.timing.launches import LaunchWatch
 from gradsift.profiler.timing.products import ProductTimes
-from gradsift.profiler.timing.timed_step import TimedPass, TimedStep
-from gradsift.profiler.timing.typical_step import StepTimes, TypicalStep
+from gradsift.profiler.timing.timed_step import TimedStep
+from gradsift.profiler.timing.typical_step import StepTimes, TypicalStep, hidden_ms
 from gradsift.records import Model
 
 _UNTIMED = (
@@ -43,6 +43,7 @@ class StepTracer:
         self._splits = ProductTimes()
         self._current: StructureStep | TimedStep | KernelStep | None = None
         self._launches = LaunchWatch(clock)
+        self._compiled = CompiledTracer(target, clock, writer, probes=probes)
         self._kernels_due = False
         self._has_traced_cuda = False
         self._has_timed = False
@@ -61,8 +62,12 @@ class StepTracer:
         return self._current.timeline if isinstance(self._current, TimedStep) else None
 
     def begin(self, tracing: Tracing | None) -> None:
-        if self._target.compiled and self.possible:
-            self.give_up("the model is compiled or scripted, and hooks would split its graph")
+        if self._target.compiled:
+            if tracing is Tracing.TIMINGS and not self._device_allows(tracing):
+                return
+            if self.possible and (why := self._compiled.begin(tracing)):
+                self.give_up(why)
+            return
         if tracing is None and self._kernels_due:
             tracing, self._kernels_due = Tracing.KERNELS, False
         if tracing is None or not self.possible or not self._device_allows(tracing):
@@ -83,13 +88,17 @@ class StepTracer:
         self._typical = TypicalStep(list(self._target.module_names))
         self._splits = ProductTimes()
         self._may_probe = self._probes
+        self._compiled.forget_model()
 
-    def on_backward(self, roots: list[Tensor]) -> Callable[[], None] | None:
+    def on_backward(self, backward: Backward) -> Callable[[], None] | None:
+        if self._compiled.tracing:
+            return self._compiled.on_backward(backward)
         if self._current is None:
             return self._launches.on_backward()
-        return self._current.on_backward(roots)
+        return self._current.on_backward(backward.roots)
 
     def before_update(self, *, in_backward: bool) -> None:
+        self._compiled.before_update(in_backward=in_backward)
         if isinstance(self._current, TimedStep):
             self._current.before_update(in_backward=in_backward)
 
@@ -99,8 +108,11 @@ class StepTracer:
 
     def end(self, pending: PendingStep) -> None:
         """Add the trace to its step."""
+        if self._compiled.tracing:
+            self._end_compiled(pending)
         current = self._current
-        self._launches.end(pending, self._typical.untraced.append)
+        typical = self._compiled.typical if self._target.compiled else self._typical
+        self._launches.end(pending, typical.untraced.append)
         if current is None:
             return
         self.remove()
@@ -131,7 +143,17 @@ class StepTracer:
             typical, self._has_timed, self.outdated_at = self._typical, True, None
             pending.jobs.append(lambda done: self._store_timings(current, typical, done))
 
+    def _end_compiled(self, pending: PendingStep) -> None:
+        found = self._compiled.end(pending)
+        if isinstance(found, Model):
+            self.model = found
+        elif found is not None:
+            self.give_up(found)
+        elif self._compiled.has_timed:
+            self._has_timed, self.outdated_at = True, None
+
     def remove(self) -> None:
+        self._compiled.remove()
         if self._current is not None:
             self._current.remove()
         self._current = None
@@ -167,20 +189,11 @@ class StepTracer:
             optimizer_ms=1e3 * pending.optimizer_s(),
             reading_ms=1e3 * pending.reading_s,
             clipping_ms=1e3 * timed.between_s() if "clipped" in pending.columns else 0.0,
-            hidden_ms=self._hidden_ms(passes, pending.columns.get("communication_ms", 0.0)),
+            hidden_ms=hidden_ms(self._target, passes, pending),
         )
         if parts.step_ms > 0 and typical is self._typical:
             typical.add(passes, timed.effects.found(), parts, host_bound=timed.host_bound)
             self._writer.put(typical.graph(on_cpu=self._target.anchor.is_cpu))
-
-    def _hidden_ms(self, passes: list[TimedPass], waited_ms: float) -> float:
-        """An estimate: DDP waits for its last bucket, and sends the rest beside the last pass."""
-        parallelism = self._target.parallelism
-        if parallelism is None or parallelism.engine != "DDP":
-            return 0.0
-        sent = sum(p.nbytes for p in self._target.parameters if p.requires_grad and not p.is_sparse)
-        earlier = max(0.0, sent / max(1, parallelism.bucket_bytes) - 1)
-        return min(1e3 * sum(passes[-1].seconds) / passes[-1].factor, earlier * waited_ms)
 
     def give_up(self, reason: str) -> None:
         self.possible = False

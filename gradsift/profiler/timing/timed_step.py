@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
@@ -46,6 +46,8 @@ class TimedPass:
     factor: float
     #: For each op, the value of `Node.outside`.
     outside: list[bool]
+    #: By op, the values of `Node.compiled`.
+    compiled: dict[int, str | None] = field(default_factory=dict)
 
 
 class TimedStep:

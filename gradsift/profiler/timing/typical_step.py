@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradsift.attach.lifecycle.pending_step import PendingStep
+from gradsift.attach.model.target import Target
 from gradsift.profiler.timing.launches import UntracedStep
 from gradsift.profiler.timing.timed_step import TimedPass
 from gradsift.records import Floats, Graph, Node
@@ -138,6 +140,7 @@ class TypicalStep:
                     inputs=tuple(places[below] for below in inputs),
                     shares=tuple(round(part * one / max(1, sum(weights)), 4) for one in weights),
                     branch=next((name for cut, name in cuts.items() if cut in span), None),
+                    compiled=timed.compiled.get(index),
                 )
             elif index not in inner:
                 yield Node(
@@ -147,4 +150,16 @@ class TypicalStep:
                     parameter=op.parameter,
                     branch=cuts.get(index),
                     outside=timed.outside[index],
+                    compiled=timed.compiled.get(index),
                 )
+
+
+def hidden_ms(target: Target, passes: list[TimedPass], pending: PendingStep) -> float:
+    """An estimate: DDP waits for its last bucket, and sends the rest beside the last pass."""
+    parallelism = target.parallelism
+    if parallelism is None or parallelism.engine != "DDP":
+        return 0.0
+    sent = sum(p.nbytes for p in target.parameters if p.requires_grad and not p.is_sparse)
+    earlier = max(0.0, sent / max(1, parallelism.bucket_bytes) - 1)
+    waited_ms = pending.columns.get("communication_ms", 0.0)
+    return min(1e3 * sum(passes[-1].seconds) / passes[-1].factor, earlier * waited_ms)

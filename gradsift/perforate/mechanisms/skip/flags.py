@@ -15,14 +15,12 @@ from gradsift.attach.compat.backward import checkpoints
 from gradsift.attach.compat.backward.engine import EngineCall
 from gradsift.attach.compat.patches import CHECKPOINT_FRAME
 from gradsift.perforate.mechanisms.base import RunContext
+from gradsift.perforate.mechanisms.skip.recompile_budget import RecompileBudget
 from gradsift.policy import StepPlan
 
 #: `never` once the loop has needed a skipped parameter's derivative. `always` is how version 0.1.0
 #: skipped, and a run that it saved goes on that way: torch picks some kernels by the flags.
 FlagUse = Literal["by rule", "never", "always"]
-
-# Dynamo compiles once for each set of flags, and gives up at the ninth compilation of a function.
-_MOST_COMPILED = 4
 
 _NEEDED = (
     "The loop asked for a derivative with respect to a frozen parameter, but the policy had "
@@ -46,7 +44,7 @@ class ClearedFlags:
         self._inside: weakref.WeakKeyDictionary[nn.Module, list[Tensor]] = (
             weakref.WeakKeyDictionary()
         )
-        self._compiled_for: list[frozenset[int]] = [frozenset()]
+        self._budget = RecompileBudget(context)
         # The flags that are cleared now, if a call is running, and those of the latest call.
         self._cleared: list[Tensor] | None = None
         self._latest: list[Tensor] = []
@@ -57,14 +55,11 @@ class ClearedFlags:
             return plan.skipped
         if self.use == "never":
             return frozenset()
-        return plan.skipped if self.use == "always" or self._target.compiled else plan.cleared
+        return plan.skipped if self.use == "always" else plan.cleared
 
     def install(self, numbers: frozenset[int]) -> None:
-        if self._target.compiled and numbers not in self._compiled_for:
-            if len(self._compiled_for) <= _MOST_COMPILED:
-                self._compiled_for.append(numbers)
-            else:
-                numbers = max((one for one in self._compiled_for if one <= numbers), key=len)
+        if self._target.compiled:
+            numbers = self._budget.allowed(numbers)
         self._context.forward.listen(self, on=bool(numbers))
         if numbers is not self.numbers and numbers != self.numbers:
             CHECKPOINT_FRAME.stop(self._on_checkpoint)
@@ -73,11 +68,16 @@ class ClearedFlags:
             self.numbers, self.called, self._latest = numbers, False, []
             self._inside.clear()
 
-    def enter(self, module: nn.Module) -> None:
+    def enter(self, module: nn.Module | None) -> None:
         self.called, self._thread = True, threading.get_ident()
+        if module is None:
+            training = any(one.training for one in self._target.modules)
+            parameters = [self._target.parameters[number] for number in self.numbers]
+        else:
+            training, parameters = module.training, self._parameters_in(module)
         # A pass in eval mode is rarely for training. FSDP2 has no other way to skip, though.
-        clears = module.training or self._target.sharded or self.use == "always"
-        self._latest = self._cleared = _clear(self._parameters_in(module) if clears else [])
+        clears = training or self._target.sharded or self.use == "always"
+        self._latest = self._cleared = _clear(parameters if clears else [])
 
     def leave(self) -> None:
         _restore(self._cleared or [])
@@ -94,6 +94,16 @@ class ClearedFlags:
             yield
         finally:
             _restore(cleared)
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """For a backward pass in the middle of a call, as in a compiled training step."""
+        cleared = self._cleared or []
+        _restore(cleared)
+        try:
+            yield
+        finally:
+            _clear(cleared)
 
     def on_other_pass(self, call: EngineCall) -> None:
         """Stop clearing flags for good if a pass that is not for training needs them."""

@@ -32,7 +32,7 @@ _BACKWARD_HOOKS = (
 )
 _COMPILED_UNSEEN = (
     "Frozen layers do not move, but they save no time, because gradsift cannot see the compiled "
-    "model's calls. Compile it with model = torch.compile(model), and call that."
+    "model's calls. Compile the model, or a function that each step calls, not the whole loop."
 )
 
 
@@ -176,5 +176,6 @@ class SkipParametersMechanism(Mechanism):
             call._replace(roots=(root,), seeds=(torch.ones_like(root),), retain_graph=False).run()
 
         cleared = self._flags.latest_ids()
-        for wrapper in self._wrappers:
-            ddp.report_skipped(wrapper.awaited(pruned, self._skipped, cleared), run)
+        with self._flags.restored():
+            for wrapper in self._wrappers:
+                ddp.report_skipped(wrapper.awaited(pruned, self._skipped, cleared), run)

@@ -43,9 +43,11 @@ class ForcedLeaves:
         self._hook = ModuleHook(self._mark)
 
     def find(self, target: Target) -> None:
-        self.modules = checkpoints.with_output_requiring_grad(target.modules)
+        # A hook inside compiled code would be compiled in.
+        plain = () if target.compiled else target.modules
+        self.modules = checkpoints.with_output_requiring_grad(plain)
 
-    def enter(self, module: nn.Module) -> None:
+    def enter(self, module: nn.Module | None) -> None:
         self._hook.add(self.modules)
 
     def leave(self) -> None:

@@ -1,0 +1,115 @@
+"""How well the saving is predicted for a small GPT under Inductor, and what profiling it costs.
+
+It profiles the compiled model, and then trains it under each policy and under none. Those runs take
+turns of five steps on one thread. Their times include every recompilation, but not the first
+compilation, which all runs need. Inductor starts with an empty cache of compiled graphs.
+"""
+
+import argparse
+import dataclasses
+import statistics
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch._inductor import config
+
+import gradsift
+from gradsift.advisor.cost.pricing import predict
+from gradsift.demo.text import python_reference
+from gradsift.demo.turns import train_in_turns
+from gradsift.demo.workload import FULL, Training, keep_freed_memory
+from gradsift.store import read_run
+
+RECIPE = dataclasses.replace(FULL, depth=4)
+PROFILED, TURN, PARTS = 60, 5, 5
+EMBEDDINGS = ["tokens", "positions"]
+
+
+def freezing(*stages):
+    """Each stage is a share of the run, and the number of blocks that are frozen from then on."""
+    rules = [
+        {
+            "kind": "freeze",
+            "layers": EMBEDDINGS + [f"blocks.{n}" for n in range(depth)],
+            "after": after,
+        }
+        for after, depth in stages
+    ]
+    return gradsift.Policy(format=1, rules=rules)
+
+
+def policies(by_block):
+    found = {
+        "half frozen from 10%": freezing((0.1, 2)),
+        "one block from 10%, three from 50%": freezing((0.1, 1), (0.5, 3)),
+    }
+    if by_block:
+        rule = {
+            "kind": "periodic",
+            "layers": [*EMBEDDINGS, "blocks.0", "blocks.1"],
+            "skip_every": 2,
+        }
+        guards = {"min_gap": 2, "max_skipped": 0.6}
+        del found["half frozen from 10%"]
+        found["half skipped in every other step"] = gradsift.Policy(
+            format=1, rules=[rule], guards=guards
+        )
+    return found
+
+
+def compiled(steps, by_block):
+    training = Training(RECIPE, python_reference(), steps)
+    training.evaluate = dict
+    if by_block:
+        for block in training.model.blocks:
+            block.compile(fullgraph=True)
+    else:
+        training.model = torch.compile(training.model, fullgraph=True)
+    return training
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--blocks", action="store_true", help="compile the blocks one by one")
+    parser.add_argument("--steps", type=int, default=600)
+    args = parser.parse_args()
+    keep_freed_memory()
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "The (max_skipped|min_gap) guard")
+    config.fx_graph_cache = torch._functorch.config.enable_autograd_cache = False
+    with tempfile.TemporaryDirectory() as folder:
+        db = Path(folder, "runs.db")
+        training = compiled(args.steps, args.blocks)
+        with gradsift.profile(training.model, training.optimizer, db=db, steps=PROFILED):
+            for _ in range(PROFILED):
+                training.step()
+        profile = read_run(db)
+        chosen = {"baseline": gradsift.Policy(format=1, rules=()), **policies(args.blocks)}
+        trainings = {name: compiled(args.steps, args.blocks) for name in chosen}
+        runs = train_in_turns(db, trainings, chosen, range(args.steps), TURN)
+
+    graph = profile.graph
+    print(f"A step takes {graph.step_ms:.1f} ms, and a compilation {graph.compile_ms / 1e3:.1f} s.")
+    extra = [step.overhead_ms for step in profile.steps if step.backward_ms]
+    print(f"An extra pass costs {statistics.median(extra) / graph.step_ms:.1f} steps.\n")
+    free = dataclasses.replace(profile, graph=dataclasses.replace(graph, compile_ms=0.0))
+    baseline, *others = (np.array([step.wall_ms for step in run.steps]) for run in runs)
+    print("| Policy | Predicted | Measured | Without recompiling: predicted | Measured (range) |")
+    print("|---|---|---|---|---|")
+    for (name, policy), ms in zip([*chosen.items()][1:], others, strict=True):
+        steady = np.where(ms > 10 * graph.step_ms, baseline, ms)
+        # Every fifth turn, so that each part samples the whole run.
+        part = np.arange(len(ms)) // TURN % PARTS
+        parts = 1 - np.bincount(part, steady) / np.bincount(part, baseline)
+        print(
+            f"| {name} | {predict(policy, profile, args.steps):.1%} "
+            f"| {1 - ms.sum() / baseline.sum():.1%} | {predict(policy, free, args.steps):.1%} "
+            f"| {1 - steady.sum() / baseline.sum():.1%} ({parts.min():.1%} to {parts.max():.1%}) |"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Times the layers of a compiled model, in an extra eager pass that leaves no trace."""
