@@ -36,7 +36,7 @@ def _patchable():
     }
     return found | {
         "GradScaler.scale": torch.amp.GradScaler.scale,
-        "_has_any_global_hook": torch_module._has_any_global_hook,
+        "_has_any_global_hook": getattr(torch_module, "_has_any_global_hook", None),
     }
 
 

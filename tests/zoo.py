@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import metadata
 
 import torch
 import torch.nn.functional as F
@@ -137,6 +138,13 @@ def vit():
     )
 
 
+_VIT_BRANCHES = (
+    ("vit.encoder.layer", "attention.output.dense", "output.dense")
+    if metadata.version("transformers").startswith("4.")
+    else ("vit.layers", "attention.o_proj", "mlp.fc2")
+)
+
+
 @dataclass(frozen=True)
 class ModelCase:
     build: Callable
@@ -176,7 +184,7 @@ ZOO = {
     "bert": ModelCase(
         bert, tokens, _in_both("bert.encoder.layer", "attention.output.dense", "output.dense")
     ),
-    "vit": ModelCase(vit, images, _in_both("vit.layers", "attention.o_proj", "mlp.fc2")),
+    "vit": ModelCase(vit, images, _in_both(*_VIT_BRANCHES)),
 }
 #: A deep model with no residual connection, for the advisor to freeze.
 DEEP = ModelCase(deep, vectors)

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from pydantic import (
-    ModelWrapValidatorHandler,
     ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
+from pydantic.functional_validators import ModelWrapValidatorHandler
 
 from gradsift.errors import PolicyError
 from gradsift.files import user_path, write_text

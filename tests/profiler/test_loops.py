@@ -86,6 +86,11 @@ def with_evaluation(case, model, optimizers, seen):
 
 
 def in_one_autocast_region(case, model, optimizers, seen):
+    layer = nn.Linear(1, 1)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.no_grad()(layer)(torch.ones(1))
+        if not layer(torch.ones(1)).requires_grad:
+            pytest.skip("This torch cannot train so: autocast reuses the casts from no_grad.")
     for _ in range(STEPS):
         model.zero_grad()
         with torch.autocast("cpu", torch.bfloat16):

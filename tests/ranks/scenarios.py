@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradsift
 from gradsift.demo.gpt import GPT
 from tests import zoo
+from tests.ranks.old_torch import complete_cpu_streams
 
 STEPS, RULED_STEPS = 24, 14
 RULES = {
@@ -339,6 +340,7 @@ def title(scenario, *options):
 
 
 def main():
+    complete_cpu_streams()
     dist.init_process_group("gloo")
     for scenario in SCENARIOS:
         with warnings.catch_warnings(record=True) as caught:

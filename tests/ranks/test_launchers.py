@@ -8,6 +8,7 @@ import gradsift
 from gradsift.store import list_runs, read_run
 from tests.forking import FORKED_PYTHON
 from tests.ranks.launch import ROOT, torchrun
+from tests.ranks.old_torch import SHARDS_ON_CPU
 
 EXAMPLE = ROOT / "examples/with_torchrun.py"
 FREEZE = 'format: 1\nguards: {warmup: 0}\nrules: [{kind: freeze, layers: ["0"], after: 50%}]\n'
@@ -40,6 +41,7 @@ def test_an_unedited_ddp_script_takes_a_policy():
     assert [skip.step for skip in the_run().skips] == list(range(30, 60))
 
 
+@pytest.mark.skipif(not SHARDS_ON_CPU, reason="In this torch, FSDP2 needs an accelerator.")
 def test_an_unedited_sharded_script_is_profiled_to_its_last_step():
     write_unedited_script()
     said = torchrun("-m", "gradsift", "run", "train.py", "--fsdp", python=FORKED_PYTHON)

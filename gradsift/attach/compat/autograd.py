@@ -16,11 +16,13 @@ from torch.autograd.function import BackwardCFunction
 
 def missing() -> list[str]:
     """The tracing APIs that this torch lacks."""
+    # A real class of node: in torch 2.6, the abstract one lists too little.
+    node = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
     needed = [
         (torch.autograd, "_get_sequence_nr"),
         (torch._C, "_current_graph_task_id"),
-        (torch.autograd.graph.Node, "_sequence_nr"),
-        (torch.autograd.graph.Node, "_input_metadata"),
+        (node, "_sequence_nr"),
+        (node, "_input_metadata"),
     ]
     return [name for owner, name in needed if not hasattr(owner, name)]
 
@@ -81,15 +83,6 @@ def output_bytes(node: Any) -> int:
 def saved_names(kind: type) -> list[str]:
     """The attributes in which a class of node holds its saved tensors."""
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
-
-
-def unpacks_by_hook(node: Any) -> bool:
-    """Whether reading the node's saved tensors calls Python, as under a checkpoint."""
-    for name in saved_names(type(node)):  # type: ignore[arg-type]
-        saved = getattr(node, name)
-        if any(one.unpack_hook for one in (saved if isinstance(saved, tuple) else [saved]) if one):
-            return True
-    return False
 
 
 def has_hooks(node: Any, ours: Collection[int]) -> bool:

@@ -112,7 +112,12 @@ def _is_unit(module: nn.Module) -> bool:
 
 def _fsdp_parameters(modules: Iterable[Any]) -> Iterator[Any]:
     for module in modules:
-        for group in module._get_fsdp_state()._fsdp_param_groups if _is_unit(module) else ():
+        if not _is_unit(module):
+            continue
+        state = module._get_fsdp_state()
+        # Older releases have one group at most.
+        many = hasattr(state, "_fsdp_param_groups")
+        for group in state._fsdp_param_groups if many else filter(None, [state._fsdp_param_group]):
             yield from group.fsdp_params
 
 

@@ -79,6 +79,7 @@ class Event(NamedTuple):
     sequence: int
     #: One entry for each argument. Only a tensor has a dtype, and only the others a scalar.
     shapes: Sequence[Sequence[int]] = ()
+    #: Known only for a convolution's backward operator.
     strides: Sequence[Any] = ()
     dtypes: Sequence[torch.dtype | None] = ()
     scalars: Sequence[Any] = ()
@@ -86,6 +87,7 @@ class Event(NamedTuple):
 
 def profiler_events(profiler: Any) -> list[Event]:
     """A finished profiler's raw events. Its public `events()` takes twenty times as long."""
+    strides = _convolution_strides(profiler.kineto_results)
     return [
         Event(
             event.name(),
@@ -97,12 +99,24 @@ def profiler_events(profiler: Any) -> list[Event]:
             event.end_ns(),
             event.sequence_nr(),
             event.shapes(),
-            event.structured_input_strides(),
+            strides.get(event.correlation_id(), ()),
             [_DTYPES.get(name) for name in event.dtypes()],
             event.concrete_inputs(),
         )
         for event in profiler.kineto_results.events()
     ]
+
+
+def _convolution_strides(results: Any) -> dict[int, list[Any]]:
+    """By the event's id. Only new releases have them in the flat list of events too."""
+    strides, events = {}, results.experimental_event_tree()
+    for event in events:
+        if event.name == "aten::convolution_backward":
+            given = event.extra_fields.inputs
+            strides[event.correlation_id] = [getattr(one, "strides", []) for one in given]
+        else:
+            events += event.children
+    return strides
 
 
 def other_profiler_in_use() -> bool:

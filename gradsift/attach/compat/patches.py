@@ -156,6 +156,8 @@ ENGINE = FunctionPatch(torch.autograd, "_engine_run_backward")
 CHECKPOINT_VALID = FunctionPatch(torch.autograd, "_is_checkpoint_valid")
 # A non-reentrant checkpoint must recompute under the flags that its forward pass had.
 CHECKPOINT_FRAME = FunctionPatch(_CheckpointFrame, "__init__")
+# Before torch 2.8, a graph does not show which of its saved tensors are held by hooks.
+SAVED_TENSOR_HOOKS = FunctionPatch(torch.autograd.graph.saved_tensors_hooks, "__enter__")
 # A scaler raises an error for an optimizer that has no gradient at all.
 UNSCALE = FunctionPatch(GradScaler, "_unscale_grads_")
 # A graph does not show the hooks on its tensors, nor which of them retain their gradient.

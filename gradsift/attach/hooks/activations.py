@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from gradsift.attach.compat import autograd
+from gradsift.attach.compat.backward.saved_tensors import UnpackHooks
 from gradsift.attach.compat.patches import REGISTER_HOOK, RETAIN_GRAD
 from gradsift.attach.hooks.errors import HookErrorHandler
 
@@ -23,6 +24,7 @@ class ActivationWatch:
         self.since = autograd.next_sequence_number()
         #: Those of the nodes whose output has a hook.
         self.hooked: set[int] = set()
+        self.unpack_hooks = UnpackHooks()
         self._retained: list[weakref.ref[Tensor]] = []
         self._thread = threading.get_ident()
         self._patches = {
@@ -33,10 +35,12 @@ class ActivationWatch:
         self._removers.add(self.remove)
         for patch, listener in self._patches.items():
             patch.listen(listener)
+        self.unpack_hooks.start()
 
     def remove(self) -> None:
         for patch, listener in self._patches.items():
             patch.stop(listener)
+        self.unpack_hooks.stop()
         self._removers.discard(self.remove)
 
     @contextlib.contextmanager

@@ -67,7 +67,7 @@ def why_unsafe(passes: Passes, activations: ActivationWatch, target: Target) -> 
             return "part of the autograd graph was built before the step began"
         if op.sequence in activations.hooked or autograd.has_hooks(node, ours):
             return _WITHOUT_HOOKS
-        if autograd.unpacks_by_hook(node):
+        if activations.unpack_hooks.used_by(node):
             return f"each extra pass would recompute or reload activations. {_WITHOUT_CHECKPOINTS}"
     return None
 

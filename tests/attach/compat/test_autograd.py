@@ -29,6 +29,7 @@ class Calling(torch.autograd.Function):
         return gradient, None
 
 
+@uses("_functions.AccumulateGrad")
 def test_this_torch_has_every_tracing_api():
     assert autograd.missing() == []
 
@@ -96,12 +97,6 @@ def test_a_node_knows_its_outputs_shape_and_type():
     wide, single = leaf(2, 3).double().grad_fn, leaf(2, 3).sum().grad_fn
     assert (autograd.output_bytes(wide), autograd.output_bytes(single)) == (48, 4)
     assert (autograd.yields_scalar(wide), autograd.yields_scalar(single)) == (False, True)
-
-
-@uses("_raw_saved_", "unpack_hook")
-def test_a_checkpoints_nodes_unpack_by_hook():
-    assert autograd.unpacks_by_hook(checkpoint(torch.sin, leaf(), use_reentrant=False).grad_fn)
-    assert not autograd.unpacks_by_hook(leaf().sin().grad_fn)
 
 
 @uses("hooks_dict_ref")

@@ -114,9 +114,27 @@ def test_transforms_and_traces_are_recognized():
     assert found == [False, True, True, True, True]
 
 
-@uses("_raw_saved_", "saved_args")
+@uses("_autograd.SavedTensor.unpack_hook", "SAVED_TENSOR_HOOKS")
+@pytest.mark.parametrize("hooks", ["none", "a checkpoint's", "on from before"])
+def test_unpack_hooks_are_noticed_and_not_called(hooks):
+    watch, unpacked = saved_tensors.UnpackHooks(), []
+    earlier = torch.autograd.graph.saved_tensors_hooks(torch.clone, unpacked.append)
+    with earlier if hooks == "on from before" else contextlib.nullcontext():
+        watch.start()
+        x = leaf()
+        y = checkpoint(torch.sin, x, use_reentrant=False) if hooks == "a checkpoint's" else x.sin()
+        found = watch.used_by(y.grad_fn)
+        watch.stop()
+    assert (found, unpacked) == (hooks != "none", [])
+    with earlier:  # Looking has not left them disabled.
+        pass
+
+
+@uses("_raw_saved_", "saved_args", "input_saver")
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_saved_tensors_can_be_freed(checkpointed):
+    if checkpointed and torch.__version__ < "2.8.0a0":
+        pytest.skip("Before torch 2.8, a graph does not lead to its checkpoints.")
     hidden = leaf() + 1
     held = weakref.ref(hidden.untyped_storage())
     output = checkpoint(torch.sin, hidden, use_reentrant=False) if checkpointed else hidden.sin()

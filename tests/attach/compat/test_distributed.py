@@ -16,10 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 from gradsift.attach.compat import engines, patches, shards
 from tests.attach.compat.naming import uses
 from tests.attach.compat.test_patches import calls_of
+from tests.ranks.old_torch import complete_cpu_streams
 
 
 @pytest.fixture
 def mesh():
+    complete_cpu_streams()
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=loopback):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -83,10 +85,10 @@ def test_fsdp2s_gathered_copies_lead_to_its_parameters(mesh):
     "name", ["unshard", "wait_for_unshard", "post_backward", "finalize_backward"]
 )
 def test_fsdp2_communicates_in_a_patched_method(mesh, name):
-    model = fully_shard(nn.Linear(2, 2), mesh=mesh)
+    model = fully_shard(nn.Linear(2, 2).double(), mesh=mesh)
     [patch] = [one for one in patches.collective_patches("FSDP2") if one.name == name]
     with calls_of(patch) as heard:
-        model(torch.ones(2)).sum().backward()
+        model(torch.ones(2).double()).sum().backward()
     assert heard
 
 

@@ -30,8 +30,16 @@ def test_raw_events_have_their_node_and_arguments():
     assert node.sequence == output.grad_fn._sequence_nr()
     assert node.start_ns <= product.start_ns <= product.end_ns <= node.end_ns
     assert (product.on_host, product.launched_by, product.thread) == (True, 0, node.thread)
-    assert (product.shapes, product.strides[0]) == ([[3, 2], [2, 5]], [1, 3])
+    assert product.shapes == [[3, 2], [2, 5]]
     assert product.dtypes == [torch.float32] * 2
+
+
+@uses("experimental_event_tree")
+def test_a_convolutions_event_has_its_arguments_strides():
+    x = torch.ones(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    weight = torch.ones(6, 3, 2, 2, requires_grad=True)
+    event = backward_events(F.conv2d(x, weight))["aten::convolution_backward"]
+    assert event.strides[1:3] == [list(x.stride()), list(weight.stride())]
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16], ids=str)

@@ -1,4 +1,4 @@
-"""Frees what a node saved for a backward pass that will never run it.
+"""The tensors that nodes save for the backward pass: whether hooks hold them, and freeing them.
 
 The engine frees only the nodes that it runs. The others would keep their activations for as long
 as the user keeps the loss: through the next forward pass, or for good if the losses are summed.
@@ -6,14 +6,53 @@ as the user keeps the loss: through the next forward pass, or for good if the lo
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+import torch
 from torch.utils.checkpoint import _CheckpointFrame
 
 from gradsift.attach.compat.autograd import saved_names
+from gradsift.attach.compat.patches import SAVED_TENSOR_HOOKS
 from gradsift.errors import GradsiftError
+
+#: Whether a saved tensor shows its hook and its data, as it does from torch 2.8 on.
+READABLE = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+
+
+class UnpackHooks:
+    """Tells whether reading a node's saved tensors calls Python, as under a checkpoint.
+
+    Where torch does not show that, any node may if such hooks were on between `start` and now.
+    """
+
+    def __init__(self) -> None:
+        self._were_on = False
+
+    def start(self) -> None:
+        if READABLE:
+            return
+        SAVED_TENSOR_HOOKS.listen(self._on_enter)
+        try:
+            with torch.autograd.graph.disable_saved_tensors_hooks(""):
+                pass
+        except RuntimeError:  # Some are on already.
+            self._were_on = True
+
+    def stop(self) -> None:
+        SAVED_TENSOR_HOOKS.stop(self._on_enter)
+
+    def used_by(self, node: Any) -> bool:
+        if not READABLE:
+            return self._were_on
+        found = (getattr(node, name) for name in saved_names(node.__class__))
+        groups = (saved if isinstance(saved, tuple) else [saved] for saved in found)
+        return any(one.unpack_hook for group in groups for one in group if one)
+
+    def _on_enter(self, *_: Any) -> None:
+        self._were_on = True
 
 
 def _forget(tensor: object) -> None:
@@ -37,7 +76,10 @@ def free(nodes: Iterable[Any]) -> set[Any]:
             except RuntimeError:  # A list of tensors that an earlier pass has freed.
                 continue
             for one in saved if type(saved) is tuple else (saved,):
-                if (hook := one.unpack_hook) is not None:
+                if not READABLE:
+                    with contextlib.suppress(RuntimeError):  # It has hooks, or no data.
+                        one.register_hooks(_forget, _refuse)
+                elif (hook := one.unpack_hook) is not None:
                     hooks.add(hook)
                 elif one.data is not None:
                     one.register_hooks(_forget, _refuse)
@@ -50,4 +92,5 @@ def free_checkpoint_inputs(unpack_hooks: Iterable[Any]) -> None:
         for cell in hook.__closure__ or ():
             if isinstance(cell.cell_contents, _CheckpointFrame):
                 cell.cell_contents.saved_args = []
+                vars(cell.cell_contents)["input_saver"] = None  # Older releases keep them here.
                 cell.cell_contents.recompute_fn = _refuse
