@@ -16,6 +16,10 @@ class PolicyError(GradsiftError):
     """Raised when a policy is malformed, or does not fit the model."""
 
 
+class UnsupportedError(GradsiftError):
+    """Raised when training is set up in a way that gradsift cannot follow. A profile only warns."""
+
+
 class StoreError(GradsiftError):
     """Raised when a database cannot be used."""
 

@@ -98,6 +98,7 @@ class Finder:
         try:
             gc.collect()  # An optimizer that was replaced may linger in a cycle with its schedule.
             optimizers, self._optimizers = self._alive(), []
+            engines.refuse_deepspeed(optimizers)
             model = self._named() if self._names else _owner([*map(held_by, optimizers)], called)
             owned = owned_by(model)
             ours = [one for one in optimizers if not held_by(one).isdisjoint(owned)]

@@ -6,9 +6,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, SupportsFloat
 
+from gradsift.attach.compat import engines
 from gradsift.attach.lifecycle.run import Run
 from gradsift.attach.model.target import Modules, Optimizers
-from gradsift.errors import whole_number
+from gradsift.errors import UnsupportedError, warn, whole_number
 from gradsift.perforate.run import AppliedRun, apply
 from gradsift.policy import Policy
 from gradsift.policy.schema import as_policy
@@ -40,6 +41,7 @@ class Job:
     ) -> None:
         """End the run before, and start another. `suffix` is added to a name that the user gave."""
         self.end()
+        engines.refuse_deepspeed(optimizers)
         name = self._name and self._name + suffix if suffix else self._name
         where: dict[str, Any] = {"db": self.db, "name": name, "start_step": start_step}
         if self.policy is None:
@@ -54,6 +56,16 @@ class Job:
             except Exception as error:
                 self.end(error)
                 raise
+
+    def start_or_warn(self, *arguments: Any) -> None:
+        """As `start`, but a trainer that was only to be profiled goes on if it cannot be."""
+        try:
+            self.start(*arguments)
+        except UnsupportedError as error:
+            if self.policy is not None:
+                raise
+            self.run = None
+            warn(f"{error} Training goes on, unprofiled.")
 
     def on_end(self, action: Callable[[], None]) -> None:
         """Have this called when the run that has just started ends, in whatever way."""

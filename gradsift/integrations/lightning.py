@@ -52,7 +52,7 @@ class GradsiftCallback(Callback):
         # A second `fit` with no checkpoint goes on from where the first one ended.
         state = self._loaded or (self._job.state() if trainer.global_step else None)
         self._loaded = None
-        self._job.start(
+        self._job.start_or_warn(
             pl_module, trainer.optimizers, total_steps, trainer.global_step // count, state
         )
 

@@ -5,19 +5,16 @@ from __future__ import annotations
 import base64
 import functools
 import io
-import json
 import weakref
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import TrainerCallback, TrainerState, TrainingArguments
-from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from gradsift.errors import GradsiftError, warn
-from gradsift.files import write_text
+from gradsift.attach.compat import engines
+from gradsift.attach.compat.patches import trainer_patch
 from gradsift.integrations._job import GivenPolicy, Job
 from gradsift.integrations._trainer_logs import numbers_in
 from gradsift.store import Location
@@ -25,6 +22,9 @@ from gradsift.store import Location
 __all__ = ["GradsiftCallback"]
 
 _KEY = "gradsift"
+# The trainer's state file is all that a callback is given when training resumes. It is not told
+# where that file is saved, which in a hyperparameter search is up to the search's back end.
+_STATE_SAVING = trainer_patch(TrainerState, "save_to_json")
 
 
 class GradsiftCallback(TrainerCallback):
@@ -56,8 +56,16 @@ class GradsiftCallback(TrainerCallback):
         if packed is not None and self._job.policy is not None:
             saved = torch.load(io.BytesIO(base64.b64decode(packed)), "cpu", weights_only=True)
         model = given["model"]
-        self._job.start(model, given["optimizer"], state.max_steps, state.global_step, saved)
-        if self._job.policy is not None and self._job.policy.rules and _needlessly_forced(model):
+        # With several GPUs in one process, the trainer has wrapped the model that it shows us.
+        trained = engines.data_parallel_of(model) if args.n_gpu > 1 else model
+        optimizer = given["optimizer"]
+        self._job.start_or_warn(trained, optimizer, state.max_steps, state.global_step, saved)
+        if self._job.policy is None:
+            return
+        adding = functools.partial(_add_state, self._job, state)
+        _STATE_SAVING.listen(adding)
+        self._job.on_end(functools.partial(_STATE_SAVING.stop, adding))
+        if self._job.policy.rules and _needlessly_forced(model):
             model.disable_input_require_grads()
             self._job.on_end(functools.partial(_force_again, model))
 
@@ -66,29 +74,22 @@ class GradsiftCallback(TrainerCallback):
     ) -> None:
         self._job.log(numbers_in(given["logs"]))
 
-    def on_save(
-        self, args: TrainingArguments, state: TrainerState, control: Any, **given: Any
-    ) -> None:
-        """The trainer's state file is all that a callback is given when training resumes."""
-        if not args.should_save or not (ours := self._job.state()):
-            return
-        torch.save(ours, packed := io.BytesIO())
-        folder = Path(args.output_dir or "") / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
-        file = folder / TRAINER_STATE_NAME
-        try:
-            saved = json.loads(file.read_text("utf-8"))
-            saved["stateful_callbacks"][_KEY] = base64.b64encode(packed.getvalue()).decode()
-            write_text(file, json.dumps(saved, indent=2, sort_keys=True) + "\n", replace=True)
-        except (OSError, GradsiftError) as error:
-            warn(
-                f"The policy's state could not be added to {folder} ({error}). A run that resumes "
-                "from there starts the policy's averages and guards afresh."
-            )
-
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: Any, **given: Any
     ) -> None:
         self._job.end()
+
+
+def _add_state(
+    job: Job, trainers: TrainerState, saving: TrainerState, *_: Any, **__: Any
+) -> Callable[[], Any] | None:
+    """Put the policy's state into the trainer's, for as long as that is being saved."""
+    if saving is not trainers:
+        return None
+    torch.save(job.state(), packed := io.BytesIO())
+    callbacks: Any = saving.stateful_callbacks
+    callbacks[_KEY] = base64.b64encode(packed.getvalue()).decode()
+    return functools.partial(callbacks.pop, _KEY, None)
 
 
 def _force_again(model: Any) -> None:

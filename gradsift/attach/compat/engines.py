@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradsift.attach.compat import shards
+from gradsift.errors import UnsupportedError
 from gradsift.records import Engine
 
 #: With `find_unused_parameters`, it hands gradients on unchanged.
@@ -84,6 +85,31 @@ def _wrappers_of(parameters: Sequence[Tensor]) -> list[Any]:
         and "reducer" in vars(one)
         and not ours.isdisjoint(map(id, one.parameters()))
     ]
+
+
+def data_parallel_of(model: nn.Module) -> nn.Module:
+    """The `DataParallel` that wraps the model, or else the model."""
+    wrappers = (one for one in gc.get_objects() if issubclass(type(one), nn.DataParallel))
+    return next((one for one in wrappers if getattr(one, "module", None) is model), model)
+
+
+def refuse_deepspeed(optimizers: object) -> None:
+    """Raises if DeepSpeed has given one of these optimizers its own copies of the weights."""
+    kind = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)
+    if kind is None:
+        return
+    given = [*optimizers] if isinstance(optimizers, list | tuple) else [optimizers]
+    for one in given:  # Each wrapper holds the next.
+        inner = getattr(one, "optimizer", None)
+        if inner is not None and not any(inner is known for known in given):
+            given.append(inner)
+    for engine in (one for one in gc.get_objects() if issubclass(type(one), kind)):
+        basic = vars(engine).get("basic_optimizer")
+        if any(basic is one for one in given) and vars(engine).get("optimizer") is not basic:
+            raise UnsupportedError(
+                "DeepSpeed keeps its own copies of the weights and gradients under ZeRO, fp16 and "
+                "bf16, and gradsift can neither read nor skip those. Use DDP or FSDP2 instead."
+            )
 
 
 def gathered_copies(modules: Iterable[nn.Module]) -> dict[int, Tensor]:

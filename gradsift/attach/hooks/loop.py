@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gradsift.attach.compat import autograd, patches
+from gradsift.attach.compat import autograd, engines, patches
 from gradsift.attach.compat.optimizers import mark_scaled
 from gradsift.attach.compat.patches import BACKWARD
 from gradsift.attach.compat.tensors import has_no_data
@@ -126,6 +126,7 @@ class LoopHooks:
     def _refresh(self) -> bool:
         if autograd.in_backward() or not self._target.refresh():
             return False
+        engines.refuse_deepspeed(self._target.optimizers)
         self._clock.follow(self._target.anchor)
         self._callbacks.on_model_changed()
         return True
