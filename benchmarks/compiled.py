@@ -2,7 +2,8 @@
 
 It profiles the compiled model, and then trains it under each policy and under none. Those runs take
 turns of five steps on one thread. Their times include every recompilation, but not the first
-compilation, which all runs need. Inductor starts with an empty cache of compiled graphs.
+compilation, which all runs need. Inductor's cache of compiled graphs is off. Its cache of C++
+kernels is not, so run this twice, and use the second result.
 """
 
 import argparse
@@ -92,6 +93,8 @@ def main():
         runs = train_in_turns(db, trainings, chosen, range(args.steps), TURN)
 
     graph = profile.graph
+    slow = [s.wall_ms for run in runs for s in run.steps if s.wall_ms > 10 * graph.step_ms]
+    print("Steps with a recompilation, in seconds:", *(f"{ms / 1e3:.1f}" for ms in slow))
     print(f"A step takes {graph.step_ms:.1f} ms, and a compilation {graph.compile_ms / 1e3:.1f} s.")
     extra = [step.overhead_ms for step in profile.steps if step.backward_ms]
     print(f"An extra pass costs {statistics.median(extra) / graph.step_ms:.1f} steps.\n")
