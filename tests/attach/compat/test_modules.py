@@ -154,6 +154,18 @@ def test_dynamos_versions_limit_and_times_can_be_read():
     assert cache.compile_seconds(files) > 0 == cache.compile_seconds([])
 
 
+@uses("_parameters")
+def test_dynamo_can_be_made_to_notice_a_parameters_flag():
+    torch.compiler.reset()
+    layer, graphs = nn.Linear(1, 1), []
+    fast = torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph)
+    for trains in (True, False, True):
+        layer.weight.requires_grad = trains
+        cache.recheck_parameters([layer])
+        fast(torch.ones(1))
+    assert (len(graphs), list(layer.state_dict())) == (2, ["weight", "bias"])
+
+
 @uses("_python_dispatch", "_schema", "_unsafe_preserve_version_counter")
 def test_operators_show_what_they_write_and_how_much_they_make():
     heard, x, norm = [], torch.ones(4, 2), nn.BatchNorm1d(2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from types import CodeType
 from typing import Any
 
@@ -56,6 +56,17 @@ def callback_of(module: nn.Module) -> Any:
             if "callback" in cells:
                 return cells["callback"].cell_contents
     return None
+
+
+def recheck_parameters(modules: Iterable[nn.Module]) -> None:
+    """Have Dynamo notice that the `requires_grad` of these modules' own parameters has changed.
+
+    Older versions skip their guards on parameters while the dict that holds them is unchanged.
+    """
+    for module in modules:
+        if isinstance(table := module._parameters, dict) and table:
+            name, last = table.popitem()
+            table[name] = last
 
 
 def compile_seconds(files: Collection[str]) -> float:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from gradsift.attach.compat.backward import checkpoints
 from gradsift.attach.compat.backward.engine import EngineCall
+from gradsift.attach.compat.compiled.cache import recheck_parameters
 from gradsift.attach.compat.patches import CHECKPOINT_FRAME
 from gradsift.perforate.mechanisms.base import RunContext
 from gradsift.perforate.mechanisms.skip.recompile_budget import RecompileBudget
@@ -45,6 +46,7 @@ class ClearedFlags:
             weakref.WeakKeyDictionary()
         )
         self._budget = RecompileBudget(context)
+        self._compiled_owners: list[nn.Module] = []
         # The flags that are cleared now, if a call is running, and those of the latest call.
         self._cleared: list[Tensor] | None = None
         self._latest: list[Tensor] = []
@@ -61,6 +63,12 @@ class ClearedFlags:
         if self._target.compiled:
             numbers = self._budget.allowed(numbers)
         self._context.forward.listen(self, on=bool(numbers))
+        number = self._target.parameter_number
+        self._compiled_owners = [
+            module
+            for module in (self._target.modules if self._target.compiled else ())
+            if not numbers.isdisjoint(map(number, module.parameters(recurse=False)))
+        ]
         if numbers is not self.numbers and numbers != self.numbers:
             CHECKPOINT_FRAME.stop(self._on_checkpoint)
             if numbers:
@@ -77,10 +85,10 @@ class ClearedFlags:
             training, parameters = module.training, self._parameters_in(module)
         # A pass in eval mode is rarely for training. FSDP2 has no other way to skip, though.
         clears = training or self._target.sharded or self.use == "always"
-        self._latest = self._cleared = _clear(parameters if clears else [])
+        self._latest = self._cleared = self._clear(parameters if clears else [])
 
     def leave(self) -> None:
-        _restore(self._cleared or [])
+        self._restore(self._cleared or [])
         self._cleared = None
 
     def latest_ids(self) -> set[int]:
@@ -89,21 +97,21 @@ class ClearedFlags:
 
     @contextlib.contextmanager
     def all_cleared(self) -> Iterator[None]:
-        cleared = _clear([self._target.parameters[number] for number in self.numbers])
+        cleared = self._clear([self._target.parameters[number] for number in self.numbers])
         try:
             yield
         finally:
-            _restore(cleared)
+            self._restore(cleared)
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         """For a backward pass in the middle of a call, as in a compiled training step."""
         cleared = self._cleared or []
-        _restore(cleared)
+        self._restore(cleared)
         try:
             yield
         finally:
-            _clear(cleared)
+            self._clear(cleared)
 
     def on_other_pass(self, call: EngineCall) -> None:
         """Stop clearing flags for good if a pass that is not for training needs them."""
@@ -133,22 +141,22 @@ class ClearedFlags:
     @contextlib.contextmanager
     def _again(self, parameters: list[Tensor]) -> Iterator[None]:
         """A checkpoint that recomputes under other flags raises, or gives a wrong gradient."""
-        outer, self._cleared, cleared = self._cleared, parameters, _clear(parameters)
+        outer, self._cleared, cleared = self._cleared, parameters, self._clear(parameters)
         try:
             with self._context.forward.ignored():
                 yield
         finally:
-            _restore(cleared)
+            self._restore(cleared)
             self._cleared = outer
 
+    def _clear(self, parameters: list[Tensor]) -> list[Tensor]:
+        cleared = [one for one in parameters if one.requires_grad and not nn.parameter.is_lazy(one)]
+        for parameter in cleared:
+            parameter.requires_grad = False
+        recheck_parameters(self._compiled_owners if cleared else ())
+        return cleared
 
-def _clear(parameters: list[Tensor]) -> list[Tensor]:
-    cleared = [one for one in parameters if one.requires_grad and not nn.parameter.is_lazy(one)]
-    for parameter in cleared:
-        parameter.requires_grad = False
-    return cleared
-
-
-def _restore(parameters: list[Tensor]) -> None:
-    for parameter in parameters:
-        parameter.requires_grad = True
+    def _restore(self, parameters: list[Tensor]) -> None:
+        for parameter in parameters:
+            parameter.requires_grad = True
+        recheck_parameters(self._compiled_owners if parameters else ())
