@@ -26,31 +26,26 @@ from gradsift.store import read_run
 
 RECIPE = dataclasses.replace(FULL, depth=4)
 PROFILED, TURN, PARTS = 60, 5, 5
-EMBEDDINGS = ["tokens", "positions"]
+HALF = ["tokens", "positions", "blocks.0", "blocks.1"]
 
 
 def freezing(*stages):
-    """Each stage is a share of the run, and the number of blocks that are frozen from then on."""
-    rules = [
-        {
-            "kind": "freeze",
-            "layers": EMBEDDINGS + [f"blocks.{n}" for n in range(depth)],
-            "after": after,
-        }
-        for after, depth in stages
-    ]
+    """Each stage is a share of the run, and the layers that are frozen from then on."""
+    rules = [{"kind": "freeze", "layers": layers, "after": after} for after, layers in stages]
     return gradsift.Policy(format=1, rules=rules)
 
 
 def policies(by_block):
     found = {
-        "half frozen from 10%": freezing((0.1, 2)),
-        "one block from 10%, three from 50%": freezing((0.1, 1), (0.5, 3)),
+        "half frozen from 10%": freezing((0.1, HALF)),
+        "one block from 10%, three from 50%": freezing(
+            (0.1, HALF[:3]), (0.5, ["blocks.1", "blocks.2"])
+        ),
     }
     if by_block:
         rule = {
             "kind": "periodic",
-            "layers": [*EMBEDDINGS, "blocks.0", "blocks.1"],
+            "layers": HALF,
             "skip_every": 2,
         }
         guards = {"min_gap": 2, "max_skipped": 0.6}

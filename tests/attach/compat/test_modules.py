@@ -88,6 +88,7 @@ def test_a_compiled_module_does_not_warn_of_our_hooks(calls):
         torch.compile(nn.Identity(), backend="eager")(torch.ones(1))
 
 
+@pytest.mark.skipif(modules._has_any_global_hook is None, reason="torch 2.6 does not warn")
 @pytest.mark.parametrize(
     ("table", "register"),
     [
