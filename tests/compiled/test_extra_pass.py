@@ -267,3 +267,14 @@ def test_it_stands_aside_for_other_watchers(watcher, note):
             loss.backward()
         optimizer.step()
     assert note in stored().info.notes[0]
+
+
+def test_micro_batches_and_compiled_losses_leave_one_copy_of_the_inputs():
+    model, optimizer = setups.start()
+    fast, loss = map(setups.Compiler(), (model, lambda out: out.square().mean()))
+    with gradsift.profile(fast, optimizer) as run:
+        for _ in range(5):
+            loss(fast(torch.randn(4, 6))).backward()
+        assert len(run._tracer._compiled._structure._real.calls) == 1
+        optimizer.step()
+    assert len(stored().model.branches) == 2

@@ -84,6 +84,11 @@ class CompiledStep(Generic[_Trace]):
             self.refusal = str(refusal)
             real.release()
             return None
+        # Or the inputs of every micro-batch would be kept until the step ends.
+        for call in real.passed:
+            if call.ended is not None and not (again and call in real.calls):
+                self._real.calls.remove(call)
+        real.passed = []
         now = self._clock.stamp()
         for call in real.calls:
             # A call that has not ended goes on after each of its backward passes.

@@ -86,10 +86,10 @@ class RealPass:
             for sequence, node in self._nodes.items()
             if any(below in leaves for below, _ in node.next_functions)
         ]
-        #: Those that it goes through. Compiled code that uses no parameter, like a loss, is not.
-        self.calls = [
-            call for call in recorded if any(map(call.made, self._nodes if call.ours else weighted))
-        ]
+        #: The calls that it goes through.
+        self.passed = [call for call in recorded if any(map(call.made, self._nodes))]
+        #: Those that are run again. Compiled code that uses no parameter, like a loss, is not.
+        self.calls = [call for call in self.passed if call.ours or any(map(call.made, weighted))]
 
     def watch(self) -> None:
         """Have the pass note each gradient that enters a call."""
@@ -103,7 +103,7 @@ class RealPass:
         entries: dict[tuple[Any, int], _Entry] = {}
         for root, seed in zip(self._backward.roots, self._backward.seeds, strict=True):
             if root.grad_fn is not None and (entry := self._entry(root.grad_fn, root.output_nr)):
-                entry.gradient = torch.ones_like(root) if seed is None else seed.detach().clone()
+                entry.gradient = torch.ones_like(root) if seed is None else seed.detach()
                 self._loss.entries.append(entry)
         self._follow([root.grad_fn for root in self._backward.roots], self._loss, entries)
         for place in {place for call in self.calls for place in call.inputs.values()}:
@@ -224,4 +224,4 @@ class RealPass:
 
 def _keep(entry: _Entry, slot: int, sent: Sequence[Tensor | None], received: object) -> None:
     if (gradient := sent[slot]) is not None:
-        entry.gradient = gradient.detach().clone()
+        entry.gradient = gradient.detach()
