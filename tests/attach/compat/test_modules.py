@@ -139,7 +139,6 @@ def test_a_compiled_call_is_seen_with_its_arguments_and_its_result():
 @uses("_debug_get_cache_entry_list", "_torchdynamo_orig_backend", "_recompile_limit")
 def test_dynamos_versions_limit_and_times_can_be_read():
     class Layer(nn.Linear):
-        @torch.enable_grad()
         def forward(self, x):
             return super().forward(x)
 
@@ -150,6 +149,7 @@ def test_dynamos_versions_limit_and_times_can_be_read():
     for size in (1, 2, 3):
         layer(torch.ones(size, 1))
     files = cache.source_files(layer.forward)
+    assert files < cache.source_files(torch.enable_grad()(layer.forward))
     assert (cache.most_entries(files), cache.most_entries([]), cache.default_limit()) == (3, 0, 8)
     assert cache.own_limit(cache.callback_of(layer)) == (5 if takes_limit else None)
     assert cache.compile_seconds(files) > 0 == cache.compile_seconds([])
