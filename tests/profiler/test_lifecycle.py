@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import gradsift
-from gradsift.attach.device import clock, tensors
+from gradsift.attach.device import tensors, timeline
 from gradsift.attach.graph import calls
 from gradsift.profiler.kernels import kernel_step
 from gradsift.profiler.statistics import collector
@@ -142,7 +142,7 @@ def boom(*args, **kwargs):
         (kernel_step, "operators"),
         (collector.StatisticsCollector, "_store"),
         (tensors.Sampler, "take"),
-        (clock.Timeline, "switch"),
+        (timeline.Timeline, "switch"),
     ],
 )
 def test_a_bug_of_ours_is_one_warning_and_training_goes_on(owner, name, monkeypatch, hooks_left):
