@@ -59,10 +59,10 @@ def compiled_sets(plans: Sequence[StepPlan]) -> set[frozenset[int]]:
 def _bookkeeping_ms(data: RunData, graph: Graph) -> float:
     """What an applied run spends on any step: about what a profile's lightest steps did."""
     spent = [step.overhead_ms for step in data.steps if not step.traced]
-    # A device that has work left goes on with it while the host does this.
-    on_host = data.info.device == "cpu" or graph.host_times
-    if not spent or data.info.detail != "standard" or not on_host:
+    if not spent or data.info.detail != "standard":
         return 0.0
+    if data.info.device != "cpu" and not graph.host_times:
+        return 0.0  # A device that has work left goes on with it meanwhile.
     # There, each sample is a launch, so the steps that take them are far from the lightest.
     return max(0.0, float(np.quantile(spent, 0.2 if graph.host_times else 0.5)) - graph.reading_ms)
 
