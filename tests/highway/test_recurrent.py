@@ -121,13 +121,14 @@ def test_forward_values_are_torchs_own_and_so_is_the_gradient_at_full_depth(
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_autocast(under, kind):
+def test_autocast(under, kind, monkeypatch):
+    # Not every processor has oneDNN's bfloat16 LSTM.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     model = nn.Sequential(nn.Linear(4, 8), kind(8, 8, 2))
     x = torch.randn(9, 3, 4)
 
     def step():
-        # Not every processor has oneDNN's bfloat16 LSTM.
-        with torch.autocast("cpu"), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        with torch.autocast("cpu"):
             output = model(x)[0]
             # A plain use of the weights, in the same region.
             extra = nn.functional.linear(output, model[1].weight_hh_l0)

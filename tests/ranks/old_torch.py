@@ -1,12 +1,27 @@
 """FSDP2 on the CPU, for the releases of torch in which it runs only on an accelerator."""
 
+import contextlib
+
 import torch
 
 #: Whether this torch needs no help. The others also cannot average over gloo, except in float64.
 SHARDS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")
 
 
-def complete_cpu_streams():
-    if not SHARDS_ON_CPU:
-        torch.cpu.Stream.record_event = lambda stream: torch.cpu.Event()
-        torch.cpu.Stream.wait_event = lambda stream, event: None
+def allow_fsdp2_on_cpu():
+    if SHARDS_ON_CPU:
+        return
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group as groups
+
+    copy_out = groups.foreach_all_gather_copy_out
+
+    def unnoticed_by_autograd(result, parameters, group):
+        """As CUDA's kernel is."""
+        with contextlib.ExitStack() as stack:
+            for tensor in (one for each in parameters for one in each.all_gather_outputs):
+                stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
+            copy_out(result, parameters, group)
+
+    groups.foreach_all_gather_copy_out = unnoticed_by_autograd
+    torch.cpu.Stream.record_event = lambda stream: torch.cpu.Event()
+    torch.cpu.Stream.wait_event = lambda stream, event: None

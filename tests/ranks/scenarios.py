@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradsift
 from gradsift.demo.gpt import GPT
 from tests import zoo
-from tests.ranks.old_torch import complete_cpu_streams
+from tests.ranks.old_torch import allow_fsdp2_on_cpu
 
 STEPS, RULED_STEPS = 24, 14
 RULES = {
@@ -340,7 +340,7 @@ def title(scenario, *options):
 
 
 def main():
-    complete_cpu_streams()
+    allow_fsdp2_on_cpu()
     dist.init_process_group("gloo")
     for scenario in SCENARIOS:
         with warnings.catch_warnings(record=True) as caught:

@@ -16,12 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 from gradsift.attach.compat import engines, patches, shards
 from tests.attach.compat.naming import uses
 from tests.attach.compat.test_patches import calls_of
-from tests.ranks.old_torch import complete_cpu_streams
+from tests.ranks.old_torch import allow_fsdp2_on_cpu
 
 
 @pytest.fixture
 def mesh():
-    complete_cpu_streams()
+    allow_fsdp2_on_cpu()
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=loopback):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -92,5 +92,7 @@ def free_checkpoint_inputs(unpack_hooks: Iterable[Any]) -> None:
         for cell in hook.__closure__ or ():
             if isinstance(cell.cell_contents, _CheckpointFrame):
                 cell.cell_contents.saved_args = []
-                vars(cell.cell_contents)["input_saver"] = None  # Older releases keep them here.
+                # Older releases keep them in a node of their own.
+                if (saver := vars(cell.cell_contents).get("input_saver")) is not None:
+                    free([saver.grad_fn])
                 cell.cell_contents.recompute_fn = _refuse
