@@ -23,5 +23,5 @@ def allow_fsdp2_on_cpu():
             copy_out(result, parameters, group)
 
     groups.foreach_all_gather_copy_out = unnoticed_by_autograd
-    torch.cpu.Stream.record_event = lambda stream: torch.cpu.Event()
+    torch.cpu.Stream.record_event = lambda stream: None  # One wait for an event calls CUDA.
     torch.cpu.Stream.wait_event = lambda stream, event: None
