@@ -27,6 +27,7 @@ def train(callback):
             max_steps=STEPS,
             learning_rate=3e-3,
             gradient_checkpointing=True,
+            gradient_checkpointing_kwargs={"use_reentrant": False},
             logging_steps=5,
             save_strategy="no",
             report_to="none",

@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
+from accelerate.state import GradientState
 from IPython.core.interactiveshell import InteractiveShell
 from torch import nn
 from torch.utils.data import DataLoader, SequentialSampler
@@ -136,6 +137,7 @@ def with_trainer(policy, resume=None, model=None, key="ids", **options):
 
 
 def with_accelerate(policy):
+    GradientState._reset_state()  # Transformers 4 leaves its data loader in this global state.
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=MICRO_BATCHES)
     model, optimizer = accelerator.prepare(model := Model(), sgd(model))
     with attached(model, optimizer, policy) as run:
@@ -231,7 +233,8 @@ def test_under_checkpointing_a_frozen_prefix_ends_the_backward_pass(policy, reen
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
     # The first step is a whole one. After it, recomputing the block would show as more calls.
     assert calls <= forward_calls + MICRO_BATCHES
-    assert model._require_grads_hooks
+    # Transformers 5 makes the embedding's output require a gradient, and that is restored.
+    assert transformers.__version__.startswith("4.") or model._require_grads_hooks
 
 
 @pytest.mark.parametrize("name", ["lightning", "transformers", "accelerate"])
