@@ -1,8 +1,8 @@
 """How well the saving is predicted for a small GPT under Inductor, and what profiling it costs.
 
 It profiles the compiled model, and then trains it under each policy and under none. Those runs take
-turns of five steps on one thread. Their times include every recompilation, but not the first
-compilation, which all runs need. Inductor's cache of compiled graphs is off. Its cache of C++
+turns of five steps on one thread. The steps that recompile are given apart, in
+seconds, as their share depends on a run's length. Inductor's cache of compiled graphs is off. Its cache of C++
 kernels is not, so run this twice, and use the second result.
 """
 
@@ -10,6 +10,7 @@ import argparse
 import dataclasses
 import statistics
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -71,7 +72,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", action="store_true", help="compile the blocks one by one")
     parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is not idle")
     args = parser.parse_args()
+    if args.cpu_time:  # The clocks of gradsift and of Dynamo.
+        time.perf_counter, time.time_ns = time.thread_time, time.thread_time_ns
     keep_freed_memory()
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "The (max_skipped|min_gap) guard")
@@ -88,24 +92,24 @@ def main():
         runs = train_in_turns(db, trainings, chosen, range(args.steps), TURN)
 
     graph = profile.graph
-    slow = [s.wall_ms for run in runs for s in run.steps if s.wall_ms > 10 * graph.step_ms]
-    print("Steps with a recompilation, in seconds:", *(f"{ms / 1e3:.1f}" for ms in slow))
     print(f"A step takes {graph.step_ms:.1f} ms, and a compilation {graph.compile_ms / 1e3:.1f} s.")
     extra = [step.overhead_ms for step in profile.steps if step.backward_ms]
     print(f"An extra pass costs {statistics.median(extra) / graph.step_ms:.1f} steps.\n")
     free = dataclasses.replace(profile, graph=dataclasses.replace(graph, compile_ms=0.0))
     baseline, *others = (np.array([step.wall_ms for step in run.steps]) for run in runs)
-    print("| Policy | Predicted | Measured | Without recompiling: predicted | Measured (range) |")
+    print("| Policy | Predicted | Measured (range) | Recompiling: predicted | Measured |")
     print("|---|---|---|---|---|")
     for (name, policy), ms in zip([*chosen.items()][1:], others, strict=True):
         steady = np.where(ms > 10 * graph.step_ms, baseline, ms)
         # Every fifth turn, so that each part samples the whole run.
         part = np.arange(len(ms)) // TURN % PARTS
         parts = 1 - np.bincount(part, steady) / np.bincount(part, baseline)
+        saving = predict(policy, free, args.steps)
+        cost = (saving - predict(policy, profile, args.steps)) * args.steps * graph.step_ms
         print(
-            f"| {name} | {predict(policy, profile, args.steps):.1%} "
-            f"| {1 - ms.sum() / baseline.sum():.1%} | {predict(policy, free, args.steps):.1%} "
-            f"| {1 - steady.sum() / baseline.sum():.1%} ({parts.min():.1%} to {parts.max():.1%}) |"
+            f"| {name} | {saving:.1%} "
+            f"| {1 - steady.sum() / baseline.sum():.1%} ({parts.min():.1%} to {parts.max():.1%}) "
+            f"| {cost / 1e3:.1f} s | {(ms - steady).sum() / 1e3:.1f} s |"
         )
 
 
