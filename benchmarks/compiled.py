@@ -1,8 +1,8 @@
 """How well the saving is predicted for a small GPT under Inductor, and what profiling it costs.
 
 It profiles the compiled model, and then trains it under each policy and under none. Those runs take
-turns of five steps on one thread. The steps that recompile are given apart, in
-seconds, as their share depends on a run's length. Inductor's cache of compiled graphs is off. Its cache of C++
+turns of five steps on one thread. The steps that recompile are given apart, in seconds, as their
+share depends on a run's length. Inductor's cache of compiled graphs is off. Its cache of C++
 kernels is not, so run this twice, and use the second result.
 """
 
