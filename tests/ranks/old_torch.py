@@ -13,7 +13,11 @@ def allow_fsdp2_on_cpu():
         return
     from torch.distributed.fsdp._fully_shard import _fsdp_param_group as groups
 
-    copy_out = groups.foreach_all_gather_copy_out
+    gather, copy_out = groups.foreach_all_gather, groups.foreach_all_gather_copy_out
+
+    def with_no_event(*args):
+        """One wait for that event calls CUDA."""
+        return gather(*args)._replace(all_gather_event=None)
 
     def unnoticed_by_autograd(result, parameters, group):
         """As CUDA's kernel is."""
@@ -22,6 +26,7 @@ def allow_fsdp2_on_cpu():
                 stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
             copy_out(result, parameters, group)
 
+    groups.foreach_all_gather = with_no_event
     groups.foreach_all_gather_copy_out = unnoticed_by_autograd
-    torch.cpu.Stream.record_event = lambda stream: None  # One wait for an event calls CUDA.
+    torch.cpu.Stream.record_event = lambda stream: torch.cpu.Event()
     torch.cpu.Stream.wait_event = lambda stream, event: None
