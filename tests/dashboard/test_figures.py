@@ -62,6 +62,9 @@ def test_thinning_a_line_keeps_its_peaks_its_dips_and_its_nans():
 def test_every_figure_is_one_that_plotly_accepts(cache, run):
     for address in [*(f"/runs/{run}/{page}" for page in RUN_PAGES), f"/compare?a=2&b={run}"]:
         for figure in charts(cache, address).values():
+            if not hasattr(go.layout.YAxis, "minorloglabels"):  # Early Plotly 6 draws without it.
+                for axis in (one for one in figure["layout"].values() if isinstance(one, dict)):
+                    axis.pop("minorloglabels", None)
             assert go.Figure(figure).layout.height > 100
 
 
