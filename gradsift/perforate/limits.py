@@ -59,7 +59,10 @@ def _problems(target: Target, resolved: ResolvedPolicy, total_steps: int | None)
         )
     yield from compiled_problems(resolved)
     if target.replicated:
-        yield "DataParallel trains copies of the layers; use DistributedDataParallel"
+        yield (
+            "DataParallel trains copies of the layers; use DistributedDataParallel, as "
+            "Transformers' Trainer does under torchrun, or choose one GPU"
+        )
     if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in target.optimizers):
         yield "LBFGS moves parameters that have no gradient; use another optimizer"
     if lacking := autograd.missing():

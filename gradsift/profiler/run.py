@@ -16,8 +16,9 @@ from gradsift.attach.lifecycle.opening import AnyWriter, open_run
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.lifecycle.run import Run
 from gradsift.attach.model.target import Modules, Optimizers, Target
-from gradsift.errors import GradsiftError, say, warn, whole_number
+from gradsift.errors import GradsiftError, UnsupportedError, say, warn, whole_number
 from gradsift.profiler.derivatives import DerivativeWatch
+from gradsift.profiler.idle import IdleRun
 from gradsift.profiler.machine import PageFaultCounter, unfused
 from gradsift.profiler.plan import Detail, Plan
 from gradsift.profiler.probes.probed_step import ProbedStep
@@ -74,7 +75,11 @@ def profile(
     start_step = whole_number("start_step", start_step, 0)
     if detail not in typing.get_args(Detail):
         raise GradsiftError(f"detail must be 'light', 'standard' or 'full', not {detail!r}.")
-    target = Target(model, optimizer)
+    try:
+        target = Target(model, optimizer)
+    except UnsupportedError as error:
+        warn(f"{error} Training goes on, unprofiled.")
+        return typing.cast(ProfileRun, IdleRun(name))
     writer, channel = open_run(target, db, "profile", name, planned_steps=steps, detail=detail)
     watched = range(start_step, start_step + steps)
     return ProfileRun(target, writer, channel, watched, detail, probes=probes)
@@ -237,6 +242,7 @@ class ProfileRun(Run):
     def _on_error(self, error: Exception) -> None:
         why = f" on an error of its own ({type(error).__name__}: {error})"
         why = f": {error}" if isinstance(error, _StopError) else why
+        why = f". {str(error).rstrip('.')}" if isinstance(error, UnsupportedError) else why
         step = self._steps.current.step
         message = f"The profiler stopped at step {step}{why}. Training is not affected."
         self._broke = True

@@ -12,7 +12,8 @@ from tests import zoo
 
 def process_state():
     return (
-        [*warnings.filters],
+        # torch 2.6 adds this one whenever it compiles.
+        [one for one in warnings.filters if "torch.distributed" not in str(one[3])],
         [*callback_handler.start_callbacks],
         [*callback_handler.end_callbacks],
     )
@@ -66,6 +67,7 @@ def test_warnings_may_become_errors_after_the_run_has_begun(train):
     assert gradsift.load().steps == 1
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 does not warn")
 def test_torch_still_warns_of_the_users_own_global_hooks(train):
     with (
         warnings.catch_warnings(record=True) as caught,

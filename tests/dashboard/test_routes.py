@@ -98,7 +98,7 @@ def test_the_largest_allowed_arguments_are_answered(client):
     most = 10**12
     found = strict(client.get(f"/api/runs/1/tables/steps?limit=10000&offset={most}"))
     assert (found["total"], found["rows"]) == (40, [])
-    assert strict(client.get(f"/api/runs/1/policy?total_steps={most}"))["rules"]
+    assert strict(client.get(f"/api/runs/1/policy?total_steps={most}"))["reason"]
     assert client.get("/api/runs?limit=10001").json()["detail"].startswith("limit: ")
 
 

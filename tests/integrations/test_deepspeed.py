@@ -105,6 +105,19 @@ def test_a_profile_that_was_attached_first_warns_once(setup):
     with warnings.catch_warnings(record=True) as caught, gradsift.profile(model, optimizer):
         losses = train(initialize(model, optimizer, SETUPS[setup])[0])
     assert [OWN_COPIES in message for message in ours(caught)] == [True]
+    assert "error of its own" not in ours(caught)[0]
+    assert losses == unwatched(SETUPS[setup])
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_a_profile_of_an_engine_warns_once_and_a_policy_is_refused(policy, setup):
+    engine, optimizer = initialize(model := Model(), model.configure_optimizers(), SETUPS[setup])
+    with pytest.raises(gradsift.GradsiftError, match=OWN_COPIES):
+        gradsift.apply(model, optimizer, policy(FREEZE))
+    with warnings.catch_warnings(record=True) as caught, gradsift.profile(engine, optimizer) as run:
+        losses = train(engine)
+        run.log(loss=losses[-1])
+    assert [OWN_COPIES in message for message in ours(caught)] == [True]
     assert losses == unwatched(SETUPS[setup])
 
 

@@ -14,6 +14,7 @@ from torch import nn
 
 import gradsift
 from gradsift.integrations.transformers import GradsiftCallback
+from tests.command import cli
 from tests.integrations.test_frameworks import (
     RULES,
     STEPS,
@@ -50,6 +51,7 @@ def test_a_trainer_on_two_gpus_gets_its_statistics_and_the_same_weights(two_gpus
     run = gradsift.load()
     assert (run.status, run.steps) == ("finished", STEPS)
     assert run.frame("gradients").parameter.nunique() == len([*expected.parameters()])
+    assert "DataParallel trains copies" in cli("report")
 
 
 def test_a_trainer_on_two_gpus_is_told_why_it_takes_no_policy(two_gpus, policy):

@@ -269,3 +269,12 @@ def test_the_advisor_clears_flags_only_if_the_profile_saw_no_other_derivative(de
     store_as_a_real_run("gradsift.db")
     freezes = [rule for rule in gradsift.recommend(goal="fast").rules if rule.kind == "freeze"]
     assert {rule.clear_flags for rule in freezes} == {None if derivative else True}
+
+
+def test_a_strict_export_is_not_taken_for_compiling(policy):
+    model, optimizer = start()
+    with gradsift.apply(model, optimizer, policy(RULES["branch_drop"])):
+        step(model, optimizer)
+        torch.export.export(model, (X,), strict=True)
+        step(model, optimizer)
+    assert gradsift.load().frame("skips").step.max() == 1

@@ -169,6 +169,8 @@ CLIP_BY_NORM = (
     FunctionPatch(torch.nn.utils, "clip_grads_with_norm_"),
 )
 CLIP_BY_VALUE = FunctionPatch(torch.nn.utils, "clip_grad_value_")
+# It traces the model with Dynamo, but tells none of Dynamo's callbacks.
+EXPORT = FunctionPatch(torch.export, "export")
 # After it, the ranks can no longer send each other their last steps.
 DESTROY_PROCESS_GROUP = FunctionPatch(torch.distributed, "destroy_process_group")
 # `gradsift run` learns of a script's optimizers as they are made.

@@ -25,6 +25,7 @@ from gradsift.attach.compat.compiled.calls import (
 from gradsift.attach.compat.compiled.isolation import in_extra_pass
 from gradsift.attach.compat.locks import PATCHING
 from gradsift.attach.compat.modules import GlobalHooks, compiled_original
+from gradsift.attach.compat.patches import EXPORT
 
 
 @dataclass(eq=False)
@@ -50,6 +51,8 @@ class ModuleListener:
             if self not in _listeners:
                 _listeners, self.thread = (*_listeners, self), threading.get_ident()
                 _compiled_calls.install()
+                if len(_listeners) == 1:
+                    EXPORT.listen(_on_export)
                 if self.enter or self.leave:
                     _global_hooks.install()
 
@@ -62,10 +65,17 @@ class ModuleListener:
                     _global_hooks.remove()
                 if not _listeners:
                     _compiled_calls.remove()
+                    EXPORT.stop(_on_export)
 
 
 # A tuple, as one thread may be going through it while another starts or stops a listener.
 _listeners: tuple[ModuleListener, ...] = ()
+
+
+def _on_export(*_: Any, **__: Any) -> Callable[[], None]:
+    """A strict export fails on global hooks, and its traced calls are not the model's own."""
+    _global_hooks.begin_compiled_call()
+    return _global_hooks.end_compiled_call
 
 
 def compilations() -> int:
@@ -123,7 +133,7 @@ def _tell_compiled(call: CompiledCall) -> None:
     told: list[ModuleListener] = []
     while listener := next((one for one in _listeners if one not in told), None):
         told.append(listener)
-        if listener.enter_compiled is not None and listener.pid == os.getpid():
+        if listener.enter_compiled and listener.pid == os.getpid() and not call.exports:
             listener.enter_compiled(call)
     # Hooks and patches serve all threads, so another thread's compiled call must leave them on.
     if any(listener.thread == threading.get_ident() for listener in told):

@@ -64,6 +64,7 @@ class Target:
 
     def __init__(self, model: Modules, optimizer: Optimizers) -> None:
         self._roots = roots = _roots(model)
+        engines.refuse_deepspeed(optimizer)
         self.optimizers = _optimizers(optimizer)
         self.compiled_parts = CompiledParts()
         #: It is under `nn.DataParallel`, whose copies of the layers we never see.

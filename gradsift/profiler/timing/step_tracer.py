@@ -125,6 +125,8 @@ class StepTracer:
             self.model = current.model()
             if current.selector.left_out and not current.selector.weights:
                 self.give_up(f"a backward pass has over {current.selector.most_nodes:,} operations")
+            elif not current.graph_tracer.passes and self._target.replicated:
+                self.give_up("DataParallel trains copies of the layers. Use DDP, or one GPU")
             elif not current.graph_tracer.passes and not self._target.compiled:
                 self.give_up(
                     "the first step showed no module call followed by backward(), "

@@ -72,3 +72,9 @@ def test_every_scalers_scale_is_heard(name):
     with calls_of(*patches.scaler_patches()) as heard:
         scaler.scale(torch.ones(()))
     assert [args[0] for args in heard] == [scaler]
+
+
+def test_an_export_is_heard():
+    with calls_of(patches.EXPORT) as heard:
+        torch.export.export(model := torch.nn.Identity(), (torch.ones(1),))
+    assert heard[0][0] is model

@@ -43,6 +43,8 @@ class CompiledCall:
     kwargs: dict[str, Any]
     #: Dynamo's compiler for it.
     callback: Any
+    #: It only traces the function, for `torch.export`, and leaves it uncompiled.
+    exports: bool = False
     #: A listener adds to these. They are called when it ends, also if it raised.
     endings: list[Callable[[], None]] = field(default_factory=list)
     #: And these after that, with its result. They are not called under a Python profiler.
@@ -131,6 +133,7 @@ class CompiledCalls:
     def _begin(self, frame: FrameType, callback: Any) -> None:
         given = frame.f_locals
         call = CompiledCall(given["fn"], given["args"], given["kwargs"], callback)
+        call.exports = given["self"].export
         self._tell(call)
         if call.endings or call.on_result:
             self._open.frame, self._open.call = frame, call
