@@ -20,6 +20,7 @@ from gradsift.errors import GradsiftError
 from gradsift.policy import Policy
 from gradsift.policy.schema import to_data
 from gradsift.records import (
+    ACTIVATIONS,
     HEADS,
     MAGNITUDE_BINS,
     MAGNITUDE_EDGES,
@@ -163,6 +164,7 @@ _TABLES: dict[str, Callable[[RunData], _Table]] = {
     "highway": _highway,
     "skips": _skips,
     "metrics": lambda data: _from_records(data.metrics, Metric),
+    "activations": lambda data: _from_series(data, ACTIVATIONS, layer=data.model.modules),
 }
 TABLE_NAMES = tuple(_TABLES)
 
@@ -221,6 +223,8 @@ def jsonable(value: Any) -> Any:
     """Records as plain data that is valid JSON."""
     if isinstance(value, Policy):
         return to_data(value)
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, dict):

@@ -56,6 +56,9 @@ def report(
         ),
     ] = None,
     force: Force = False,
+    group: Annotated[
+        bool, typer.Option("--group", help="Give repeated blocks and experts one row together.")
+    ] = False,
 ) -> None:
     """Show a run's problems, timings and possible savings."""
     path = locate(db)
@@ -65,9 +68,9 @@ def report(
 
         _write(html, offline.report(data), path, f"the report of run {data.info.id}", force)
     if json:
-        printing.as_json(advisor.report(data))
+        printing.as_json(advisor.report(data, grouped=group))
     elif html is None:
-        print_report(advisor.report(data))
+        print_report(advisor.report(data, grouped=group))
 
 
 def export(

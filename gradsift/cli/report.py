@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from rich import filesize
+
 from gradsift.advisor import Report
 from gradsift.advisor.findings import check_of
 from gradsift.advisor.recommendation.choice import Considered
@@ -14,6 +16,7 @@ _LAYERS_SHOWN = 10
 _KERNELS_SHOWN = 5
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
 _LAYER_COLUMNS = """\
+saved: the activations that the module keeps for the backward pass.
 cosine: how similar the gradient is to the previous step's, from -1 to 1.
 update ratio: the norm of a step's weight change, over the weights' norm.
 loss decrease: the layer's estimated share of the decrease in the loss.
@@ -34,7 +37,13 @@ def print_report(report: Report) -> None:
         if time.backward_ms and time.unplaced_ms is not None:
             share = time.unplaced_ms / time.backward_ms
             line(f"{share:.1%} of the backward pass is spent outside any module, as in the loss.")
+        if time.evaluation >= 0.005:
+            line(
+                f"Besides the steps, {time.evaluation:.0%} of the run's time goes on forward "
+                "passes without gradients, as in evaluation and rollouts."
+            )
         line(f"gradsift itself added {time.overhead:.1%} to the run's time.")
+    _print_memory(report)
     for finding in report.findings:
         _print_finding(finding)
     for note in (*report.remarks, *report.notes):
@@ -63,6 +72,23 @@ def print_weighed(weighed: Sequence[Considered]) -> None:
         )
 
 
+def _print_memory(report: Report) -> None:
+    if (memory := report.memory) is None:
+        return
+    line(
+        f"A step's tensors take {_size(memory.peak)} at their peak, without temporary ones. The "
+        f"weights take {_size(memory.weights)}, their gradients {_size(memory.gradients)}, the "
+        f"optimizer's state {_size(memory.optimizers)}, and the activations that are saved for the "
+        f"backward pass {_size(memory.saved)}."
+    )
+    if report.freed_bytes:
+        line(f"By its end, the policy frees {_size(report.freed_bytes)} of those activations.")
+
+
+def _size(size: int | None) -> str:
+    return "–" if size is None else filesize.decimal(size)
+
+
 def _print_finding(finding: Finding) -> None:
     heading = f"{finding.severity}: {check_of(finding).title} [{finding.kind}]"
     line(f"\n{heading}, from step {finding.first_step}", _STYLES[finding.severity])
@@ -85,11 +111,17 @@ def _print_layers(report: Report) -> None:
     if not costliest:
         return
     eager = " (timed eagerly)" if report.time and report.time.layers_timed_eagerly else ""
-    line(f"\nLayers, with the slowest backward pass first{eager}", "bold")
+    heading = "Modules,"
+    frozen = sum(s.elements for s in costliest if not s.trains)
+    if frozen > sum(s.elements for s in costliest if s.trains):  # As with LoRA.
+        costliest.sort(key=lambda s: not s.trains)
+        heading = "Modules: first those that train,"
+    line(f"\n{heading} with the slowest backward pass first{eager}", "bold")
     table(
         [
-            "layer",
+            "module",
             "backward\n(ms)",
+            "saved",
             "gradient\nnorm",
             "cosine",
             "update\nratio",
@@ -100,6 +132,7 @@ def _print_layers(report: Report) -> None:
             (
                 label(s.layer),
                 number(s.backward_ms, ".2f"),
+                _size(s.saved_bytes),
                 number(s.grad_norm, ".1e"),
                 number(s.cosine, ".2f"),
                 number(s.update_ratio, ".1e"),
@@ -110,7 +143,10 @@ def _print_layers(report: Report) -> None:
         ],
     )
     if len(costliest) > _LAYERS_SHOWN:
-        line(f"These are {_LAYERS_SHOWN} of {len(costliest)} layers. Use --json to see them all.")
+        line(
+            f"These are {_LAYERS_SHOWN} of {len(costliest)} rows. --json has them all, and "
+            "--group merges repeated ones."
+        )
     line(f"\n{_LAYER_COLUMNS}")
 
 

@@ -9,10 +9,10 @@ from functools import cached_property
 
 from gradsift import advisor
 from gradsift.advisor.analysis.kernels import LayerKernels, summarize_kernels
-from gradsift.advisor.analysis.layers import LayerSummary, ModuleTime, module_times, summarize
+from gradsift.advisor.analysis.layers import LayerSummary, ModuleTime, summarize
+from gradsift.advisor.analysis.step_time import StepTime, step_time, typical_module_times
 from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.recommendation.candidates import GoalName
-from gradsift.advisor.summary import StepTime, step_time
 from gradsift.errors import GradsiftError
 from gradsift.policy import Policy
 from gradsift.records import RunData, RunInfo
@@ -55,7 +55,7 @@ class CachedRun:
 
     @cached_property
     def module_times(self) -> dict[str, ModuleTime]:
-        return module_times(self.data)
+        return typical_module_times(self.data)
 
     @cached_property
     def kernels(self) -> list[LayerKernels]:

@@ -15,6 +15,7 @@ _READ_EVERY = 10
 # A prime, so that timed steps do not fall in with evaluation or checkpoints.
 _TIME_EVERY = 29
 _KERNEL_STEPS = (1, 105)
+_FIRST_ACTIVATIONS, _ACTIVATIONS_EVERY = (0, 14, 44), 100
 # The first probe is early, as a loop may end long before `steps`.
 _FIRST_PROBE, _PROBED_THRICE = 3, 30
 # The first steps are measured densely, for the sake of short runs. They also show what that costs.
@@ -83,6 +84,15 @@ class Plan:
             return Tracing.KERNELS
         timed = step % 5 == 2 if step < _OPENING else step % (_TIME_EVERY * self.thinning) == 14
         return Tracing.TIMINGS if timed else None
+
+    def reads_activations(self, step: int) -> bool:
+        """Never on a step that is timed or probed, which it would slow down."""
+        if self._detail == "light" or self.probes(step):
+            return False
+        if self.tracing(step) not in (None, Tracing.STRUCTURE):
+            return False
+        every = _ACTIVATIONS_EVERY * self.thinning
+        return step - self.first_traced in _FIRST_ACTIVATIONS or step % every == every - 11
 
     def probes(self, step: int) -> bool:
         return step in self._probed

@@ -8,9 +8,10 @@ import typing
 from collections.abc import Callable
 
 from gradsift import advisor
-from gradsift.attach.compat import shards
+from gradsift.attach.compat import autograd, shards
 from gradsift.attach.distributed.channel import RankChannel
 from gradsift.attach.graph.ops import Backward
+from gradsift.attach.hooks.clipping import Clip
 from gradsift.attach.hooks.errors import reraise_if_users
 from gradsift.attach.lifecycle.opening import AnyWriter, open_run
 from gradsift.attach.lifecycle.pending_step import PendingStep
@@ -28,7 +29,10 @@ from gradsift.profiler.statistics.collector import StatisticsCollector
 from gradsift.profiler.statistics.losses import LossRecorder
 from gradsift.profiler.statistics.pretrained import with_trained_flags
 from gradsift.profiler.timing.step_tracer import StepTracer
-from gradsift.records import Status, Step
+from gradsift.profiler.watches import WATCHES
+from gradsift.profiler.watches.base import WatchContext
+from gradsift.profiler.watches.events import EventLog
+from gradsift.records import UPDATE_TIMES, Status, Step
 from gradsift.store import Location, Writer, read_run
 
 # Summing up reads the run into the training process: some 70 bytes for each step and parameter.
@@ -126,7 +130,11 @@ class ProfileRun(Run):
         self._faults = PageFaultCounter()
         self._derivatives = DerivativeWatch(target.error_handler, lambda: self._runner.depth > 0)
         self._described_derivatives = False
-        self._clips = ClipRecorder(target, self._clock, channel, self._runner.call)
+        self._clips = ClipRecorder(target, self._clock, channel, self._runner.call, self._on_clip)
+        context = WatchContext(
+            target, self._clock, self._steps, self._plan, EventLog(writer), probes
+        )
+        self._watches = [kind(context) for kind in WATCHES] if self._leads else []
         self._losses = LossRecorder(self._clock)
         self._runner.call(self._start)
 
@@ -141,7 +149,10 @@ class ProfileRun(Run):
         """Steps count from the profile's first."""
         if not self._leads:
             return
+        for watch in self._watches:
+            watch.begin_step(step)
         self._tracer.begin(self._plan.tracing(step))
+        self._tracer.look_ahead(self._plan.tracing(step + 1))
         self._loop.comm_timer.timeline = self._tracer.timeline
         seen = self._tracer.possible and not self._target.compiled
         if self._probes and self._plan.probes(step) and seen:
@@ -155,9 +166,13 @@ class ProfileRun(Run):
         """For a profile that has just started, after its first step's forward pass."""
         self._tracer.remove()
         self._plan.first_traced = 1
+        for watch in self._watches:
+            watch.begin_step(0)
 
     def _on_model_changed(self) -> None:
         self._statistics.on_model_changed()
+        for watch in self._watches:
+            watch.on_model_changed()
         step = self._steps.current.step
         self._changes += not self._changed
         self._changed, self._described = True, False
@@ -174,9 +189,16 @@ class ProfileRun(Run):
     def _on_backward(self, backward: Backward) -> Callable[[], None] | None:
         self._clips.forget()  # If no update used those gradients, a scaler threw them away.
         self._losses.on_backward(backward)
+        outermost = not autograd.in_backward()
+        endings = [watch.on_backward(backward) for watch in self._watches if outermost]
         if self._probed is not None:
             self._probed.on_backward(backward)
-        return self._tracer.on_backward(backward)
+        # The tracer's first, so that no watch's work counts as the pass's.
+        return _each([self._tracer.on_backward(backward), *endings])
+
+    def _on_clip(self, clip: Clip) -> None:
+        for watch in self._watches:
+            watch.on_clip(clip)
 
     def _before_update(self, optimizer: int, pending: PendingStep) -> None:
         gatherer = self._queue.gatherer
@@ -190,6 +212,8 @@ class ProfileRun(Run):
         if optimizer not in pending.updated and self._reads:
             depth = self._plan.depth(pending.step - self._watched.start)
             self._statistics.before_update(optimizer, depth, pending, in_backward=in_backward)
+        for watch in self._watches:
+            watch.before_update(optimizer, pending)
 
     def _after_partial_update(self, optimizer: int, pending: PendingStep) -> None:
         self._statistics.after_update(pending)
@@ -197,8 +221,12 @@ class ProfileRun(Run):
 
     def _after_update(self, optimizer: int, pending: PendingStep) -> None:
         self._statistics.after_update(pending)
+        for watch in self._watches:
+            watch.after_update(optimizer, pending)
         if optimizer != 0 or not self._leads:
             return
+        if len(self._target.optimizers) > 1:
+            pending.jobs.append(self._store_update_times)
         self._tracer.end(pending)
         self._losses.add_to(pending)
         probed, self._probed = self._probed, None
@@ -217,12 +245,18 @@ class ProfileRun(Run):
                 unfused=unfused(self._target),
                 other_derivatives=self._derivatives.seen,
                 optimizers=len(self._target.optimizers),
+                optimizer_names=tuple(type(one).__name__ for one in self._target.optimizers),
             )
             self._writer.put(with_trained_flags(model, self._target))
             self._writer.set_device(self._target.device_name())
             self._described = pending.step - self._watched.start >= self._plan.first_traced
         if pending.step + 1 in self._watched:
             self._begin(pending.step + 1 - self._watched.start)
+
+    def _store_update_times(self, done: PendingStep) -> None:
+        numbers = [*range(len(self._target.optimizers))]
+        ms = [1e3 * done.optimizer_s(number) for number in numbers]
+        done.row(UPDATE_TIMES, len(numbers)).set(numbers, ms)
 
     def _on_stored(self, step: Step) -> None:
         if note := self._plan.observe(step):
@@ -254,6 +288,8 @@ class ProfileRun(Run):
         self._tracer.remove()
         self._clips.remove()
         self._derivatives.remove()
+        for watch in self._watches:
+            watch.remove()
         if self._probed is not None:
             self._probed.remove()
         if (step := self._tracer.outdated_at) is not None:
@@ -294,3 +330,14 @@ class ProfileRun(Run):
             say(f"{said} Look at these findings: {', '.join(kinds)}." if kinds else said)
             say(report.verdict)
         say(f"see it with: gradsift dashboard {where}")
+
+
+def _each(functions: list[Callable[[], None] | None]) -> Callable[[], None] | None:
+    """One function that calls those that are there, in order."""
+    present = [function for function in functions if function is not None]
+
+    def call_each() -> None:
+        for function in present:
+            function()
+
+    return call_each if present else None

@@ -1,8 +1,9 @@
 """Plain typed data that the parts hand each other.
 
-`Model`, `Graph` and `Trial` are stored as JSON, so a field added to any part needs a default.
+`Model`, `Graph`, `Events` and `Trial` are stored as JSON, so a new field of any needs a default.
 """
 
+from gradsift.records.event import Event, Events
 from gradsift.records.finding import Finding, Severity
 from gradsift.records.graph import Graph, Node
 from gradsift.records.model import Branch, Engine, Model, Parameter, ancestors, label, some_of
@@ -10,28 +11,45 @@ from gradsift.records.probe import SCOPES, Level, PassTimes, Probe, RecurrentTim
 from gradsift.records.run import RunData, RunInfo, RunKind, Status
 from gradsift.records.series import Flags, Floats, Integers, Row, Series
 from gradsift.records.statistics import (
+    ACTIVATIONS,
+    DEAD_AFTER,
     FORWARD_PASS,
+    FP16_RANGE,
     HEADS,
     LOSS,
     MAGNITUDE_BINS,
     MAGNITUDE_EDGES,
+    MEMORY,
     NORM_DECAY,
+    SATURATED_AFTER,
+    SAVED_ABOVE,
     TIMINGS,
+    UPDATE_TIMES,
+    Memory,
 )
 from gradsift.records.step import Kernel, Metric, Skip, Step, StepRecord
 from gradsift.records.trial import Mode, Score, Trial
 
 __all__ = [
+    "ACTIVATIONS",
+    "DEAD_AFTER",
     "FORWARD_PASS",
+    "FP16_RANGE",
     "HEADS",
     "LOSS",
     "MAGNITUDE_BINS",
     "MAGNITUDE_EDGES",
+    "MEMORY",
     "NORM_DECAY",
+    "SATURATED_AFTER",
+    "SAVED_ABOVE",
     "SCOPES",
     "TIMINGS",
+    "UPDATE_TIMES",
     "Branch",
     "Engine",
+    "Event",
+    "Events",
     "Finding",
     "Flags",
     "Floats",
@@ -39,6 +57,7 @@ __all__ = [
     "Integers",
     "Kernel",
     "Level",
+    "Memory",
     "Metric",
     "Mode",
     "Model",

@@ -20,3 +20,5 @@ class Finding:
     first_step: int
     #: The share of training time that following the advice could save at most.
     time_at_stake: float | None = None
+    #: The kinds of the findings that were left out, because this one is their likely cause.
+    explains: tuple[str, ...] = ()

@@ -94,6 +94,8 @@ class Model:
     optimizers: int = 1
     #: The outermost compiled or scripted modules. The empty name stands for the whole model.
     compiled: tuple[str, ...] = ()
+    #: The class of each.
+    optimizer_names: tuple[str, ...] = ()
 
     @property
     def may_clear_flags(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gradsift.records.event import Event
 from gradsift.records.graph import Graph
 from gradsift.records.model import Model
 from gradsift.records.probe import Probe
@@ -53,8 +54,8 @@ class RunData:
     info: RunInfo
     model: Model
     steps: Sequence[Step]
-    #: Has every stored statistic, "histogram", `LOSS`, `FORWARD_PASS`, and every name in `TIMINGS`
-    #: and `HEADS`. One that the run did not measure has no rows.
+    #: Has every stored statistic, "histogram", and every series that `records/statistics.py` names.
+    #: One that the run did not measure has no rows.
     series: Mapping[str, Series]
     graph: Graph | None = None
     kernels: Sequence[Kernel] = ()
@@ -67,3 +68,4 @@ class RunData:
     probes: Sequence[Probe] = ()
     #: By step and name: the last of several values logged in one step. `metrics` has their mean.
     last_logged: Mapping[tuple[int, str], float] = field(default_factory=dict)
+    events: Sequence[Event] = ()

@@ -23,6 +23,7 @@ STATISTICS: list[type[Statistic]] = [
     updates.StuckElements,
     updates.FisherInformation,
     pairs.SignalToNoise,
+    norms.NormBeforeClipping,
 ]
 
 

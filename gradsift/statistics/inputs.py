@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +23,8 @@ class Norms:
     #: The parameters' indices in `Model.parameters`.
     parameters: Integers
     values: Floats
+    #: For each of them that the loop clipped, its norm before that.
+    before_clip: Mapping[int, float] = field(default_factory=dict)
 
 
 class ElementBatch:

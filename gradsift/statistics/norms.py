@@ -47,6 +47,25 @@ class GradientNorm(NormStatistic):
         return Measurement(norms.values)
 
 
+class NormBeforeClipping(NormStatistic):
+    """The L2 norm of the gradient as the backward pass left it, in a loop that clips it."""
+
+    name = "grad_norm_before_clip"
+    combine = L2Norm()
+    labels = Labels(
+        title="Norm before clipping",
+        description="The L2 norm of the gradient before the loop clipped it. Clipping hides a "
+        "spike, and spreads a NaN to every layer.",
+        unit="L2 norm",
+    )
+
+    def measure(self, norms: Norms) -> Measurement:
+        if not norms.before_clip:
+            return Measurement(norms.values, False)
+        found = [norms.before_clip.get(number) for number in norms.parameters.tolist()]
+        return Measurement(np.array(found, float), np.array([one is not None for one in found]))
+
+
 class AverageGradientNorm(NormStatistic):
     """The moving average of the gradient norm."""
 

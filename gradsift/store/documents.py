@@ -1,4 +1,4 @@
-"""The stored form of a run's model and graph, and of a trial: JSON."""
+"""The stored form of a run's model, graph and events, and of a trial: JSON."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ import json
 
 from pydantic import TypeAdapter
 
-from gradsift.records import Graph, Model, Trial
+from gradsift.records import Events, Graph, Model, Trial
 
 MODEL = TypeAdapter(Model)
 GRAPH = TypeAdapter(Graph)
+EVENTS = TypeAdapter(Events)
 TRIAL = TypeAdapter(Trial)
 # `read_run` finds a run's trials by searching their text, so these must stay as they are.
 _SEPARATORS = (",", ":")
 
 
-def dump(document: Model | Graph | Trial) -> str:
+def dump(document: Model | Graph | Events | Trial) -> str:
     # Not by pydantic, which writes null for the NaN that a diverged run gives.
     if isinstance(document, Model):
         return json.dumps(

@@ -15,12 +15,20 @@ import sqlalchemy as sa
 from gradsift import statistics
 from gradsift.errors import EmptyStoreError, StoreError, UnknownRunError
 from gradsift.records import (
+    ACTIVATIONS,
+    DEAD_AFTER,
     FORWARD_PASS,
+    FP16_RANGE,
     HEADS,
     LOSS,
     MAGNITUDE_BINS,
+    MEMORY,
+    SATURATED_AFTER,
+    SAVED_ABOVE,
     TIMINGS,
+    UPDATE_TIMES,
     Kernel,
+    Memory,
     Metric,
     RunData,
     RunInfo,
@@ -34,7 +42,7 @@ from gradsift.records import (
 from gradsift.store import schema
 from gradsift.store.arrays import unpack_flags, unpack_probe, unpack_series
 from gradsift.store.database import FIRST_RUN, is_absent, reading
-from gradsift.store.documents import GRAPH, MODEL, TRIAL
+from gradsift.store.documents import EVENTS, GRAPH, MODEL, TRIAL
 from gradsift.store.liveness import is_lost
 from gradsift.store.location import Database
 
@@ -145,7 +153,11 @@ def _read(connection: sa.Connection, info: RunInfo, known: RunData | None) -> Ru
     documents = {row.name: row.body for row in rows(schema.documents)}
     model = MODEL.validate_json(documents["model"])
     series = {one.name: Series.empty(len(model.parameters)) for one in statistics.stored()}
-    series |= {name: Series.empty(len(model.modules)) for name in (*TIMINGS, *HEADS)}
+    by_module = (*TIMINGS, *HEADS, *ACTIVATIONS, DEAD_AFTER, SATURATED_AFTER, FP16_RANGE)
+    series |= dict.fromkeys(by_module, Series.empty(len(model.modules)))
+    series[SAVED_ABOVE] = Series.empty(len(model.parameters))
+    series[MEMORY] = Series.empty(len(Memory._fields))
+    series[UPDATE_TIMES] = Series.empty(len(model.optimizer_names))
     series["histogram"] = Series.empty(len(model.parameters) * MAGNITUDE_BINS)
     series |= dict.fromkeys((LOSS, FORWARD_PASS), Series.empty(1))
     for name, chunks in itertools.groupby(rows(schema.series), lambda row: row.name):
@@ -173,6 +185,7 @@ def _read(connection: sa.Connection, info: RunInfo, known: RunData | None) -> Ru
         trials=_trials_of(connection, info.id),
         probes=[unpack_probe(row) for row in rows(schema.probes)],
         last_logged={key: values[-1] for key, values in logged.items() if len(values) > 1},
+        events=EVENTS.validate_json(documents.get("events", "{}")).events,
     )
 
 

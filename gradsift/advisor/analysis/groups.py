@@ -17,6 +17,7 @@ def _block(model: Model, layer: str) -> str:
 GROUPINGS: dict[str, Callable[[Model, str], str]] = {
     "layer": lambda model, layer: layer,
     "block": _block,
+    "role": lambda model, layer: without_numbers(layer),
     "type": lambda model, layer: model.type_of(layer),
 }
 
@@ -27,3 +28,15 @@ def groups(model: Model, layers: Iterable[str], by: str) -> dict[str, list[str]]
     for layer in layers:
         found.setdefault(GROUPINGS[by](model, layer), []).append(layer)
     return found
+
+
+def numbered(layer: str) -> list[str]:
+    """Its name once for each number in it, with a star for that number."""
+    parts = layer.split(".")
+    places = (place for place, part in enumerate(parts) if part.isdecimal())
+    return [".".join([*parts[:place], "*", *parts[place + 1 :]]) for place in places]
+
+
+def without_numbers(layer: str) -> str:
+    """The name that a layer shares with its copies in repeated blocks and experts."""
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", layer)

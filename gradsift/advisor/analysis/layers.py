@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsift import statistics
+from gradsift.advisor.analysis.groups import groups
 from gradsift.records import TIMINGS, Flags, Floats, RunData, Series
 
 
 @dataclass(frozen=True)
 class LayerSummary:
-    """One layer's row in a report: its typical values over the later half of a profile.
+    """One module's row in a report: its typical values over the later half of a profile.
 
     A value is None where nothing was measured.
     """
@@ -32,13 +34,31 @@ class LayerSummary:
     progress: float | None
     #: The part of its share of backward time that its `progress` does not match, 0 to 1.
     redundancy: float | None
+    #: Whether an optimizer trains any of its own parameters.
+    trains: bool
+    #: What its forward pass saves for the backward pass.
+    saved_bytes: int | None
 
 
-def by_layer(data: RunData, statistic: str, groups: list[list[int]] | None = None) -> Series:
+def by_layer(data: RunData, statistic: str, columns: list[list[int]] | None = None) -> Series:
     """A statistic with a column for each group of parameters, by default each layer's."""
-    if groups is None:
-        groups = list(data.model.columns_by_layer().values())
-    return statistics.named(statistic).by_group(data, groups)
+    if columns is None:
+        columns = list(data.model.columns_by_layer().values())
+    return statistics.named(statistic).by_group(data, columns)
+
+
+def norms_before_clipping(data: RunData) -> Series:
+    """Each layer's gradient norm as the backward pass left it, whether or not it was clipped."""
+    after = data.series["grad_norm"]
+    before = data.series["grad_norm_before_clip"].at(after.steps)
+    values = np.where(before.measured, before.values, after.values)
+    series = {**data.series, "grad_norm": Series(after.steps, values, after.measured)}
+    return by_layer(dataclasses.replace(data, series=series), "grad_norm")
+
+
+def total_norm(norms: Series) -> Floats:
+    with np.errstate(over="ignore"):
+        return np.sqrt((np.where(norms.measured, norms.values, 0.0) ** 2).sum(axis=1))
 
 
 def representative_steps(data: RunData, series: Series, later: float = 0.5) -> Flags:
@@ -91,41 +111,62 @@ def rate_still_rising(data: RunData) -> bool:
     return len(rates) > 2 and rates[-1] > max(rates[:-2])
 
 
-def summarize(data: RunData) -> list[LayerSummary]:
+def summarize(data: RunData, *, grouped: bool = False) -> list[LayerSummary]:
+    """The layers in order, then the timed modules that have no parameter of their own.
+
+    If `grouped`, the copies of a module in repeated blocks or experts share one row.
+    """
+    model, times = data.model, module_times(data)
+    columns = model.columns_by_layer()
+    members = groups(model, dict.fromkeys([*columns, *times]), "role" if grouped else "layer")
+    parameters = {
+        name: [n for one in modules for n in columns.get(one, ())]
+        for name, modules in members.items()
+    }
+    weighted = [name for name in members if parameters[name]]
+
     def later(statistic: str) -> Floats:
-        series = by_layer(data, statistic)
+        series = by_layer(data, statistic, [parameters[name] for name in weighted])
         return series.values[representative_steps(data, series)]
 
-    columns = data.model.columns_by_layer()
-    times = module_times(data)
     all_backward = sum(times[layer].backward for layer in columns if layer in times)
-    decreases = [
-        max(0.0, float(column[np.isfinite(column)].sum())) if np.isfinite(column).any() else None
-        for column in later("loss_decrease").T
-    ]
-    total_decrease = math.fsum(value for value in decreases if value is not None)
+    decreases = {
+        name: max(0.0, float(column[np.isfinite(column)].sum()))
+        for name, column in zip(weighted, later("loss_decrease").T, strict=True)
+        if np.isfinite(column).any()
+    }
+    total_decrease = math.fsum(decreases.values())
     usual = {
-        name: medians(later(name))
+        name: dict(zip(weighted, medians(later(name)), strict=True))
         for name in ("grad_norm", "cosine", "update_ratio", "density", "snr")
     }
+    saved = dict(zip(model.modules, medians(data.series["saved_bytes"].values), strict=True))
 
     summaries = []
-    for index, (layer, parameters) in enumerate(columns.items()):
-        forward, backward = times[layer][:2] if layer in times else (None, None)
-        own = decreases[index]
-        progress = own / total_decrease if own is not None and total_decrease else None
+    for name, modules in members.items():
+        timed = [times[one] for one in modules if one in times]
+        backward = sum(one.backward for one in timed) if timed else None
+        if not parameters[name] and not backward:  # It only holds other modules.
+            continue
+        progress = (
+            decreases[name] / total_decrease if name in decreases and total_decrease else None
+        )
         redundancy = None
         if progress is not None and backward:
             redundancy = max(0.0, 1 - progress / (backward / all_backward))
+        sizes = [size for one in modules if (size := saved.get(one)) is not None]
+        own = [model.parameters[number] for number in parameters[name]]
         summaries.append(
             LayerSummary(
-                layer=layer,
-                elements=sum(data.model.parameters[number].size for number in parameters),
-                forward_ms=forward,
+                layer=name,
+                elements=sum(parameter.size for parameter in own),
+                forward_ms=sum(one.forward for one in timed) if timed else None,
                 backward_ms=backward,
                 progress=progress,
                 redundancy=redundancy,
-                **{name: values[index] for name, values in usual.items()},
+                trains=any(parameter.trainable for parameter in own),
+                saved_bytes=int(sum(sizes)) if sizes else None,
+                **{statistic: values.get(name) for statistic, values in usual.items()},
             )
         )
     return summaries

@@ -2,26 +2,48 @@
 
 from __future__ import annotations
 
-import typing
+import dataclasses
 
 import numpy as np
 
 from gradsift.advisor.cost.estimates import Estimates
-from gradsift.advisor.findings import gradients, timing, updates
+from gradsift.advisor.findings import (
+    activations,
+    gradients,
+    loop,
+    nonfinite,
+    rates,
+    timing,
+    updates,
+)
+from gradsift.advisor.findings.causes import Found, in_order
 from gradsift.advisor.findings.check import Check
 from gradsift.advisor.findings.run_statistics import RunStatistics
-from gradsift.records import Finding, RunData, Severity
+from gradsift.records import Event, Finding, RunData
 
-#: Findings that are equally severe and have no time at stake are reported in this order.
+#: Of two findings that began together, the earlier one here is taken for the cause.
 CHECKS = [
-    gradients.nonfinite,
-    gradients.exploding,
-    gradients.vanishing,
-    gradients.dead,
-    gradients.no_gradient,
+    loop.never_cleared,
+    loop.clip_before_unscale,
+    loop.double_softmax,
+    loop.eval_mode,
+    loop.unregistered,
     updates.not_in_optimizer,
-    updates.not_updating,
+    gradients.no_gradient,
+    rates.schedule_too_short,
+    activations.near_fp16_limit,
+    activations.growing_activations,
+    activations.saturated_units,
+    activations.dead_units,
     updates.update_too_large,
+    gradients.exploding,
+    gradients.spike,
+    nonfinite.nonfinite,
+    loop.scaler_skips,
+    gradients.dead,
+    gradients.vanishing,
+    rates.rate_too_low,
+    updates.not_updating,
     gradients.oscillating,
     gradients.redundant,
     gradients.similar_heads,
@@ -42,12 +64,34 @@ def check_of(finding: Finding) -> Check:
     return next(check for check in CHECKS if check.kind == finding.kind)
 
 
+def finding_of(event: Event) -> Finding:
+    check = next(check for check in CHECKS if check.kind == event.kind)
+    assert check.of_event is not None
+    return check.finding(check.of_event(event), event.step)
+
+
 def diagnose(data: RunData, estimates: Estimates | None = None) -> list[Finding]:
-    """A run's findings, by severity and then by the time at stake."""
-    if not data.steps:
-        return []
-    run = RunStatistics(data, estimates or Estimates(data))
+    """A run's findings: by severity, causes before their effects, then by the time at stake."""
+    if not data.steps:  # A scaler may have cancelled every update.
+        return [finding_of(event) for event in data.events]
+    estimates = estimates or Estimates(data)
+    whole, finite = (RunStatistics(one, estimates) for one in (data, _while_finite(data)))
     with np.errstate(all="ignore"):
-        found = [finding for check in CHECKS for finding in check.findings(run)]
-    order = typing.get_args(Severity)
-    return sorted(found, key=lambda one: (order.index(one.severity), -(one.time_at_stake or 0)))
+        found = [
+            Found(check.finding(seen, whole.first_step), check, seen)
+            for check in CHECKS
+            for seen in check.function(whole if check is nonfinite.nonfinite else finite)
+        ]
+    return in_order(found)
+
+
+def _while_finite(data: RunData) -> RunData:
+    """Once the weights are NaN for good, no statistic says anything more."""
+    norms = data.series["grad_norm"]
+    for_good = np.logical_and.accumulate(np.flip(norms.nonfinite().any(axis=1)))[::-1]
+    if not for_good.any():
+        return data
+    last = int(norms.steps[for_good.argmax()])
+    series = {name: one.at(one.steps[one.steps <= last]) for name, one in data.series.items()}
+    steps = [step for step in data.steps if step.step <= last]
+    return dataclasses.replace(data, steps=steps, series=series)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from gradsift.advisor.findings.run_statistics import FlaggedLayers, RunStatistics
-from gradsift.records import Finding, Severity
+from gradsift.records import Event, Finding, Severity
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class Observation:
     where: FlaggedLayers | None = None
     #: The share of training time that following the advice could save at most.
     time_at_stake: float | None = None
+    #: When it may have begun, if that is before the first step that shows it.
+    earliest: int | None = None
+    #: The last step at which an effect of it could begin, if it has passed.
+    until: int | None = None
 
 
 CheckFunction = Callable[[RunStatistics], Iterator[Observation]]
@@ -35,21 +40,41 @@ class Check:
     #: The statistic whose heat map shows the evidence. None if the timing page does.
     statistic: str | None
     function: CheckFunction
+    #: For a kind that the profiler stores an event of: words that event alone.
+    of_event: Callable[[Event], Observation] | None = None
 
-    def findings(self, run: RunStatistics) -> Iterator[Finding]:
-        for seen in self.function(run):
-            where = seen.where or FlaggedLayers((), run.first_step)
-            yield Finding(
-                kind=self.kind,
-                severity=seen.severity,
-                layers=where.layers,
-                evidence=seen.evidence,
-                advice=seen.advice,
-                first_step=where.first_step,
-                time_at_stake=seen.time_at_stake,
-            )
+    def finding(self, seen: Observation, first_step: int) -> Finding:
+        where = seen.where or FlaggedLayers((), first_step)
+        return Finding(
+            kind=self.kind,
+            severity=seen.severity,
+            layers=where.layers,
+            evidence=seen.evidence,
+            advice=seen.advice,
+            first_step=where.first_step,
+            time_at_stake=seen.time_at_stake,
+        )
 
 
 def check(title: str, *, statistic: str | None = None) -> Callable[[CheckFunction], Check]:
     """Make a `Check` of a function. The function's name is the `kind`, which is public."""
     return lambda function: Check(function.__name__, title, statistic, function)
+
+
+def event_check(
+    title: str, *, statistic: str | None = None
+) -> Callable[[Callable[[Event], Observation]], Check]:
+    """Make a `Check` of a function that words the event with the function's name."""
+
+    def make(function: Callable[[Event], Observation]) -> Check:
+        def of_event(event: Event) -> Observation:
+            return dataclasses.replace(
+                function(event), where=FlaggedLayers(event.layers, event.step)
+            )
+
+        def of_run(run: RunStatistics) -> Iterator[Observation]:
+            return (of_event(one) for one in run.data.events if one.kind == function.__name__)
+
+        return Check(function.__name__, title, statistic, of_run, of_event)
+
+    return make

@@ -6,51 +6,42 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradsift.advisor.analysis.layers import representative_steps
+from gradsift.advisor.analysis.groups import numbered
+from gradsift.advisor.analysis.layers import norms_before_clipping, representative_steps, total_norm
+from gradsift.advisor.analysis.spikes import Spike, spikes
 from gradsift.advisor.findings.check import Observation, check
 from gradsift.advisor.findings.run_statistics import FlaggedLayers, RunStatistics
-from gradsift.records import Flags, Floats, Series, some_of
+from gradsift.records import Flags, Series, some_of
 
 _EXPLODING_GROWTH = 100
 _EXPLODING_NORM = 1e6
+_EXPLODING_STEPS = 3
+_SPIKES_TOLD = 8
+# What follows a spike within so many steps of its end may be its effect.
+_AFTERMATH = 10
 _VANISHING_SHARE = 1e-6
 _SIMILAR_COSINE = 0.9
 _OPPOSITE_COSINE, _OPPOSITE_READINGS = -0.8, 5
 _SPARSE_DENSITY = 0.05
 
 
-@check("NaN or infinite gradients", statistic="grad_norm")
-def nonfinite(run: RunStatistics) -> Iterator[Observation]:
-    norms = run.series("grad_norm")
-    broken = norms.nonfinite()
-    rows = broken.any(axis=1)
-    # Later steps break every layer, so only the first says where it began.
-    if found := run.flagged_at_any_step(norms, broken & (rows.cumsum() == 1)[:, None]):
-        yield Observation(
-            "error",
-            f"Gradients first became NaN or infinite at step {found.first_step}. It happened in "
-            f"{rows.sum()} of {len(norms.steps)} steps.",
-            "Check that step's batch, or try a lower learning rate. Start with the affected layer "
-            "that is nearest to the loss, because the backward pass carries a NaN to the layers "
-            "before it. Clipping by norm spreads it to every layer.",
-            found,
-        )
-
-
 @check("Exploding gradients", statistic="grad_norm")
 def exploding(run: RunStatistics) -> Iterator[Observation]:
-    norms = run.series("grad_norm")
+    norms = norms_before_clipping(run.data)
     unclipped = {s.step: s.norm_before_clip or 0.0 for s in run.data.steps}
-    total = np.maximum(_total_norm(norms), [unclipped[step] for step in norms.steps.tolist()])
+    total = np.maximum(total_norm(norms), [unclipped[step] for step in norms.steps.tolist()])
     usable = np.flatnonzero(np.isfinite(total) & (total > 0))
     if not len(usable):
         return
     # Against the start: a model that has fitted its data swings widely around a tiny norm.
     start = float(np.median(total[usable[:3]]))
-    over = usable[total[usable] > min(_EXPLODING_GROWTH * start, _EXPLODING_NORM)]
-    if not len(over):
+    over = total[usable] > min(_EXPLODING_GROWTH * start, _EXPLODING_NORM)
+    # One that comes straight back is a spike. One that is cut short by a NaN does not come back.
+    padded = np.append(over, [not np.isfinite(total[-1])] * (_EXPLODING_STEPS - 1))
+    lasting = np.lib.stride_tricks.sliding_window_view(padded, _EXPLODING_STEPS).all(axis=1)
+    if not lasting.any():
         return
-    row = over[0]
+    row = usable[lasting.argmax()]
     largest = np.zeros_like(norms.measured)
     largest[row] = norms.values[row] >= 0.3 * np.nanmax(norms.values[row])
     if found := run.flagged_at_any_step(norms, largest):
@@ -64,10 +55,42 @@ def exploding(run: RunStatistics) -> Iterator[Observation]:
         )
 
 
+@check("Spikes in the loss or the gradient", statistic="grad_norm")
+def spike(run: RunStatistics) -> Iterator[Observation]:
+    if not (found := spikes(run.data)):
+        return
+    told = " ".join(map(_of_spike, found[:_SPIKES_TOLD]))
+    more = f" The report's JSON lists all {len(found)}." if len(found) > _SPIKES_TOLD else ""
+    ends = [one.recovered_at for one in found]
+    yield Observation(
+        "warning",
+        told + more,
+        "Look at the batches of these steps for wrong labels or extreme inputs. If spikes recur "
+        "with ordinary batches, lower the learning rate, or Adam's second beta."
+        + ("" if any(step.clipped for step in run.data.steps) else " Clip the gradients too."),
+        FlaggedLayers(found[0].layers, found[0].step),
+        until=None if None in ends else _AFTERMATH + max(end or 0 for end in ends),
+    )
+
+
+def _of_spike(one: Spike) -> str:
+    jumps = {"the loss": one.loss, "the gradient's norm": one.gradient}
+    rose = " and ".join(
+        f"{name} rose from {jump.usual:.3g} to {jump.peak:.3g}"
+        for name, jump in jumps.items()
+        if jump is not None
+    )
+    led = f", led by {some_of(one.layers, 3)}" if one.layers else ""
+    end = (
+        "did not come back" if one.recovered_at is None else f"was back by step {one.recovered_at}"
+    )
+    return f"At step {one.step}, {rose}{led}, and the run {end}."
+
+
 @check("Vanishing gradients", statistic="grad_norm")
 def vanishing(run: RunStatistics) -> Iterator[Observation]:
     norms = run.series("grad_norm")
-    shares = Series(norms.steps, norms.values / _total_norm(norms)[:, None], norms.measured)
+    shares = Series(norms.steps, norms.values / total_norm(norms)[:, None], norms.measured)
     tiny = (shares.values > 0) & (shares.values < _VANISHING_SHARE)
     if found := run.flagged_until_the_end(shares, tiny & _trains_a_weight(run)):
         yield Observation(
@@ -84,7 +107,10 @@ def vanishing(run: RunStatistics) -> Iterator[Observation]:
 @check("All-zero gradients", statistic="grad_norm")
 def dead(run: RunStatistics) -> Iterator[Observation]:
     norms = run.series("grad_norm")
-    if found := run.flagged_until_the_end(norms, (norms.values == 0) & _trains_a_weight(run)):
+    in_use = np.array([not _is_rarely_used(run, layer) for layer in run.layers])
+    if found := run.flagged_until_the_end(
+        norms, (norms.values == 0) & _trains_a_weight(run) & in_use
+    ):
         yield Observation(
             "warning",
             f"From step {found.first_step} on, every element of these layers' gradients is zero.",
@@ -98,6 +124,11 @@ def dead(run: RunStatistics) -> Iterator[Observation]:
 def no_gradient(run: RunStatistics) -> Iterator[Observation]:
     parameters = zip(run.data.model.parameters, run.got_gradient, strict=True)
     missed = [p for p, got_gradient in parameters if p.trainable and p.size and not got_gradient]
+    # Pretrained models carry parts for other tasks, such as a mask token or BERT's pooler.
+    if any(p.trained for p in run.data.model.parameters):
+        missed = [p for p in missed if not run.trained_parameters(p.layer)]
+        missed = [p for p in missed if "pooler" not in p.layer.split(".")]
+    missed = [p for p in missed if not _is_rarely_used(run, p.layer)]
     if missed and run.long_enough:
         yield Observation(
             "warning",
@@ -105,7 +136,7 @@ def no_gradient(run: RunStatistics) -> Iterator[Observation]:
             f"there in {len(run.data.steps)} steps.",
             "Look for an unused module, a detach() or a torch.no_grad() block. If this is "
             "intended, freeze these parameters with requires_grad_(False).",
-            FlaggedLayers(tuple(dict.fromkeys(p.layer for p in missed)), run.first_step),
+            FlaggedLayers(_nearest_the_loss_first(run, {p.layer for p in missed}), run.first_step),
         )
 
 
@@ -154,19 +185,29 @@ def similar_heads(run: RunStatistics) -> Iterator[Observation]:
 @check("Sparse gradients", statistic="density")
 def sparse(run: RunStatistics) -> Iterator[Observation]:
     density = run.series("density")
-    if found := run.flagged_by_median(density, lambda d: (d > 0) & (d < _SPARSE_DENSITY)):
+    # An embedding's gradient is sparse by design.
+    dense = np.array(["Embedding" not in run.data.model.type_of(layer) for layer in run.layers])
+    if found := run.flagged_by_median(density, lambda d: (d > 0) & (d < _SPARSE_DENSITY) & dense):
         yield Observation(
             "info",
             f"Usually at most {max(found.values):.1%} of the elements of these layers' gradients "
             "are nonzero.",
-            "That is normal for an embedding, where sparse=True may be faster. In other layers, "
-            "look for units that are never active.",
+            "That is normal for a layer with sparse inputs. Otherwise, look for units that are "
+            "never active.",
             found,
         )
 
 
-def _total_norm(norms: Series) -> Floats:
-    return np.sqrt((np.where(norms.measured, norms.values, 0.0) ** 2).sum(axis=1))
+def _nearest_the_loss_first(run: RunStatistics, layers: set[str]) -> tuple[str, ...]:
+    """Whatever cut them off comes just after the first of these."""
+    return tuple(layer for layer in reversed(run.layers) if layer in layers)
+
+
+def _is_rarely_used(run: RunStatistics, layer: str) -> bool:
+    """Whether it looks like an expert: one of a numbered set of which a step uses only some."""
+    return any(
+        pattern in run.sometimes_used or "expert" in pattern.lower() for pattern in numbered(layer)
+    )
 
 
 def _trains_a_weight(run: RunStatistics) -> Flags:

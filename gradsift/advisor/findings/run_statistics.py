@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from gradsift.advisor.analysis.groups import numbered
 from gradsift.advisor.analysis.layers import by_layer, medians, representative_steps
 from gradsift.advisor.cost.estimates import Estimates
 from gradsift.records import Flags, Floats, Parameter, RunData, Series
@@ -49,6 +51,14 @@ class RunStatistics:
         if statistic not in self._series:
             self._series[statistic] = by_layer(self.data, statistic)
         return self._series[statistic]
+
+    @cached_property
+    def sometimes_used(self) -> set[str]:
+        """The `numbered` names of the layers whose gradient comes and goes from step to step."""
+        used = self.series("grad_norm").values > 0
+        changes = np.count_nonzero(used[1:] != used[:-1], axis=0)
+        coming_and_going = (self.layers[column] for column in np.flatnonzero(changes > 2))
+        return {pattern for layer in coming_and_going for pattern in numbered(layer)}
 
     def trained_parameters(self, layer: str) -> list[Parameter]:
         return [self.data.model.parameters[n] for n in self._columns[layer] if self.got_gradient[n]]

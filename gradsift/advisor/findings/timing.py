@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
+import numpy as np
+
 from gradsift.advisor.analysis.layers import module_times
 from gradsift.advisor.analysis.ranks import communication_share, slowest_rank
 from gradsift.advisor.cost.pricing import priceable, saved_ms
@@ -12,6 +14,7 @@ from gradsift.advisor.cost.reliability import ALLOCATOR, heavy_faults, is_host_b
 from gradsift.advisor.findings.check import Observation, check
 from gradsift.advisor.findings.run_statistics import MIN_STEPS, FlaggedLayers, RunStatistics
 from gradsift.policy import StepPlan
+from gradsift.records import UPDATE_TIMES
 
 # The shares of a step from which each thing is reported.
 _COSTLY_BACKWARD = 0.1
@@ -118,13 +121,17 @@ def slow_optimizer(run: RunStatistics) -> Iterator[Observation]:
     all_ms = sum(step.wall_ms - step.overhead_ms for step in steps)
     if not run.data.model.unfused or not run.long_enough or all_ms <= 0:
         return
-    share = sum(step.optimizer_ms for step in steps) / all_ms
-    if share > _SLOW_OPTIMIZER:
-        name = " and ".join(dict.fromkeys(run.data.model.unfused))
+    model, each = run.data.model, run.data.series[UPDATE_TIMES]
+    spent_ms = sum(step.optimizer_ms for step in steps)
+    if len(each.steps):
+        own = each.at(np.array([step.step for step in steps])).values
+        spent_ms = float(np.nansum(own[:, np.isin(model.optimizer_names, model.unfused)]))
+    if (share := spent_ms / all_ms) > _SLOW_OPTIMIZER:
+        name = " and ".join(dict.fromkeys(model.unfused))
         yield Observation(
             "info",
-            f"The optimizer takes {share:.0%} of training time, and the fused implementation of "
-            f"{name} is not in use.",
+            f"{name} takes {share:.0%} of training time, and its fused implementation is not in "
+            "use.",
             f"Pass fused=True to {name}. It computes the same update in one pass over memory.",
             time_at_stake=share,
         )

@@ -11,7 +11,8 @@ from gradsift.advisor.findings.check import Observation, check
 from gradsift.advisor.findings.run_statistics import FlaggedLayers, RunStatistics
 from gradsift.records import Series, some_of
 
-_TINY_RATIO = 1e-4
+# Under this, float32 rounds most of an update away. A healthy fine-tune can be near 1e-6.
+_TINY_RATIO = 1e-8
 _STUCK_SHARE = 0.5
 _LARGE_RATIO = 0.1
 # Adam's first updates are its largest, and fresh weights are small.
@@ -30,7 +31,8 @@ def not_in_optimizer(run: RunStatistics) -> Iterator[Observation]:
             "warning",
             "These parameters require a gradient, but no optimizer holds them: "
             f"{some_of([p.name for p in missed])}.",
-            "Add them to the optimizer, or pass every optimizer to profile(). If they are meant to "
+            "If you replaced or added a layer, create the optimizer after that line. If another "
+            "optimizer trains them, pass every optimizer to profile(). If they are meant to "
             "stay fixed, requires_grad_(False) saves the time spent on their gradients.",
             FlaggedLayers(tuple(dict.fromkeys(p.layer for p in missed)), run.first_step),
         )
@@ -57,7 +59,7 @@ def not_updating(run: RunStatistics) -> Iterator[Observation]:
     ratios = Series(ratios.steps, np.where(has_gradient, ratios.values, np.nan), has_gradient)
     if found := run.flagged_by_median(ratios, lambda ratio: (ratio < limit) & unexplained):
         yield Observation(
-            "warning" if min(found.values) == 0 else "info",
+            "warning",
             f"A typical step changes these layers' weights by under {_TINY_RATIO:g} of their norm, "
             f"and by as little as {min(found.values):.1g}. About 0.001 is usual.",
             "Raise their learning rate. If they are meant to stay fixed, freeze them instead.",
@@ -91,4 +93,5 @@ def update_too_large(run: RunStatistics) -> Iterator[Observation]:
             f"as {max(found.values):.0%} of their norm. About 0.1% is usual.",
             "Lower the learning rate, or add a warm-up.",
             found,
+            earliest=int(ratios.steps[ratios.steps < found.first_step].max(initial=-1)) + 1,
         )

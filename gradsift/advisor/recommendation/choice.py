@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradsift.advisor.analysis.outlook import USUALLY_PROFILED
+from gradsift.advisor.analysis.step_time import step_time
 from gradsift.advisor.analysis.thresholds import Threshold, sentence, thresholds
 from gradsift.advisor.cost import reliability
 from gradsift.advisor.cost.estimates import Estimates
@@ -22,7 +23,7 @@ from gradsift.advisor.recommendation.candidates import (
 from gradsift.advisor.recommendation.highway import MIN_COSINE, HighwayAdvice
 from gradsift.policy import Policy
 from gradsift.policy.schema import FORMAT, Predicted, Source, from_text
-from gradsift.records import Finding, Graph, RunData
+from gradsift.records import Finding, RunData
 
 _UNVERIFIED = "Its effect on quality is unverified: `gradsift trial` can test it."
 _ASSUMED = (
@@ -94,7 +95,7 @@ def recommend(
     tried = [one for one in (*lossy, candidates.highway(probed)) if one is not None]
     best = max((c for c in tried if c.within(aim)), key=lambda c: c.worth(aim), default=None)
     if best is None:
-        verdict = f"{limit or _why_not(tried, data.graph)} {_instead(findings)}"
+        verdict = f"{limit or _why_not(tried, data)} {_instead(findings)}"
     else:
         # Rounded as in the policy file, or the two could show different percentages.
         saving = f"{best.text} should save {round(best.saving, 3):.0%} of training time."
@@ -155,8 +156,9 @@ def _quality(policy: Policy, data: RunData) -> str:
     return _SAME if all(rule.exact for rule in policy.rules) else _UNVERIFIED
 
 
-def _why_not(tried: Sequence[Candidate], graph: Graph) -> str:
-    backward = min(1.0, sum(node.ms for node in graph.nodes) / graph.step_ms)
+def _why_not(tried: Sequence[Candidate], data: RunData) -> str:
+    time = step_time(data)
+    backward = min(1.0, time.backward_share or 0.0) if time else 0.0
     cause = (
         "every policy that saves time would probably lose about as much quality, or more"
         if backward >= 2 * WORTHWHILE or any(one.saving >= WORTHWHILE for one in tried)

@@ -11,7 +11,7 @@ from gradsift.records import Finding, RunData, label, some_of
 
 FEWEST_STEPS = 20
 # Warnings after which the statistics say nothing about the run that the user meant to have.
-_AS_BAD_AS_ERRORS = ("dead", "exploding")
+_AS_BAD_AS_ERRORS = {"dead", "exploding", "dead_units", "double_softmax", "unregistered"}
 
 
 def why_no_answer(data: RunData) -> str | None:
@@ -41,7 +41,7 @@ def why_no_rules(data: RunData, findings: Sequence[Finding], estimates: Estimate
     """Why not even an exact rule should be trusted, or is what this run needs."""
     assert data.graph is not None
     for finding in findings:
-        if finding.severity == "error" or finding.kind in _AS_BAD_AS_ERRORS:
+        if finding.severity == "error" or _AS_BAD_AS_ERRORS & {finding.kind, *finding.explains}:
             return (
                 "Mend this run before you try to speed it up. From step "
                 f'{finding.first_step}, it has the finding "{check_of(finding).title}".'

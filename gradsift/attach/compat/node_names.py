@@ -16,7 +16,23 @@ PRODUCT_SLOTS = {
     "BmmBackward0": (1, 0),
     CONVOLUTION: (0, 1),
 }
+RELU = "ReluBackward0"
+#: The ranges of the functions that saturate. Like a ReLU's, their nodes save only the result.
+BOUNDED = {"TanhBackward0": (-1.0, 1.0), "SigmoidBackward0": (0.0, 1.0)}
+#: For a node that takes logits: its loss, and the node and name of the function that it applies.
+TAKES_LOGITS = {
+    "LogSoftmaxBackward0": ("cross_entropy or log_softmax", "SoftmaxBackward0", "softmax"),
+    "BinaryCrossEntropyWithLogitsBackward0": (
+        "binary_cross_entropy_with_logits",
+        "SigmoidBackward0",
+        "sigmoid",
+    ),
+}
 
+_REARRANGES = re.compile(
+    r"(T|Transpose|Permute|View|UnsafeView|Reshape\w*|Clone|ToCopy|Slice|Select|(S|Uns)queeze|Alias)"
+    r"Backward"
+)
 _HEAVY = re.compile(
     r"(Addmm|Mm|Bmm|Baddbmm|Matmul|Mv|Addmv|Linear|Trilinear)Backward|.*(Convolution|Attention|Rnn)"
 )
@@ -35,6 +51,11 @@ def is_heavy(name: str) -> bool:
 def is_linear(name: str) -> bool:
     """Whether it can be part of a linear layer, with its reshaping, casts and dropout."""
     return _LINEAR.match(name) is not None
+
+
+def only_rearranges(name: str) -> bool:
+    """Whether its result holds its input's values, or some of them."""
+    return _REARRANGES.match(name) is not None
 
 
 def keeps_factor(name: str) -> bool:

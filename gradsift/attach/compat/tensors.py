@@ -46,3 +46,9 @@ def is_plain(tensor: Tensor) -> bool:
     """Whether it is an ordinary real tensor, outside every `torch.func` transform."""
     ordinary = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_complex()
     return ordinary and not torch._C._are_functorch_transforms_active()
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Whether it is an ordinary dense tensor, whose bytes can be counted."""
+    dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return dense and not tensor.is_nested and not torch._is_functional_tensor(tensor)

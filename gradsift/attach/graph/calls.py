@@ -65,6 +65,7 @@ class ModuleCalls:
         self._offsets: dict[int, int] = {}
         self._device_owners: list[tuple[int, int | None]] = []
         self._pass_is_traced = True
+        self._earlier: ModuleCalls | None = None
         self._listener = ModuleListener(
             functools.partial(target.error_handler.wrap(self._if_ours), self._enter),
             functools.partial(target.error_handler.wrap(self._if_ours), self._leave),
@@ -93,13 +94,19 @@ class ModuleCalls:
         if self._timeline is not None:
             self._timeline.settle()
 
+    def inherit(self, earlier: ModuleCalls) -> None:
+        """Also know the owners of the nodes that were made while `earlier` was listening."""
+        self._earlier, earlier._earlier = earlier, None
+
     def owner(self, sequence: int) -> int | None:
         """The innermost module that was running when an autograd node was made."""
         if sequence >= _THREAD_OFFSET:
             position = bisect.bisect_right(self._device_owners, sequence, key=itemgetter(0))
             return self._device_owners[position - 1][1] if position else None
         position = bisect.bisect_right(self._boundaries, sequence)
-        return self._owners[position - 1] if position else None
+        if position:
+            return self._owners[position - 1]
+        return None if self._earlier is None else self._earlier.owner(sequence)
 
     def offset(self) -> int:
         """What to add to the sequence numbers of the nodes that this thread makes."""

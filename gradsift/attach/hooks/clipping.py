@@ -21,6 +21,8 @@ class Clip(NamedTuple):
     size: SupportsFloat
     limit: SupportsFloat
     by_norm: bool
+    #: The model's gradients that it is about, by their parameters' numbers.
+    gradients: dict[int, Tensor]
     #: For the size of one rank's part alone: the order of the norm by which the parts add up.
     order: float | None = None
 
@@ -57,28 +59,29 @@ class ClipWatch:
             self._guarded(action, given)
 
     def _by_norm(self, given: dict[str, Any]) -> None:
-        if "total_norm" in given and self._clipped(given["parameters"]):
+        if "total_norm" in given and (gradients := self._clipped(given["parameters"])):
             size = torch.as_tensor(given["total_norm"])
-            self._report(Clip(shards.local(size), given["max_norm"], True, shards.norm_order(size)))
+            order = shards.norm_order(size)
+            self._report(Clip(shards.local(size), given["max_norm"], True, gradients, order))
 
     def _by_value(self, given: dict[str, Any]) -> None:
         if "clip_value" in given and (gradients := self._clipped(given["parameters"])):
             largest = [
                 torch.linalg.vector_norm(part, math.inf) if part.numel() else part.new_zeros(())
-                for part in (shards.local(gradient).detach() for gradient in gradients)
+                for part in (shards.local(gradient).detach() for gradient in gradients.values())
             ]
             size = torch.stack([value.to(largest[0].device, torch.float32) for value in largest])
             order = math.inf if self._target.sharded else None
-            self._report(Clip(size.max(), given["clip_value"], False, order))
+            self._report(Clip(size.max(), given["clip_value"], False, gradients, order))
 
-    def _clipped(self, parameters: Any) -> list[Tensor]:
+    def _clipped(self, parameters: Any) -> dict[int, Tensor]:
         """The model's gradients that a call is about."""
         if isinstance(parameters, Tensor):
             parameters = [parameters]
         elif not isinstance(parameters, list | tuple):
             parameters = self._target.parameters  # Reading a generator would use it up.
-        ours = (p for p in parameters if self._target.parameter_number(p) is not None)
-        return [p.grad for p in ours if p.grad is not None and p.grad.numel()]
+        numbers = map(self._target.parameter_number, parameters)
+        return self._target.gradients(number for number in numbers if number is not None)
 
 
 def _named(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, SupportsFloat
 
@@ -12,6 +12,9 @@ from gradsift.attach.device.stamp import Stamp
 from gradsift.attach.device.tensors import Values
 from gradsift.attach.hooks.data_wait import DataWait
 from gradsift.records import FORWARD_PASS, Kernel, Probe, Row, Skip, Step, StepRecord
+
+#: From the parameters' gradient norms after a clipping call, gives those before it.
+NormsBefore = Callable[[Mapping[int, float]], dict[int, float]]
 
 
 class RankPart(NamedTuple):
@@ -36,6 +39,10 @@ class PendingStep:
     #: The optimizers that have updated in it, and the stretches of time that they took.
     updated: set[int] = field(default_factory=set)
     updates: list[tuple[Stamp, Stamp]] = field(default_factory=list)
+    #: For each of those stretches, its optimizer.
+    updated_by: list[int] = field(default_factory=list)
+    #: One for each clipping call, in order.
+    clipped: list[NormsBefore] = field(default_factory=list)
     #: The stretches in which it waited for other ranks.
     waits: list[tuple[Stamp, Stamp]] = field(default_factory=list)
     #: Values of which this rank has a part, or None, and for each the other ranks' parts.
@@ -88,8 +95,10 @@ class PendingStep:
     def _evaluation_s(self) -> float:
         return sum(data_wait.evaluation_s() for data_wait in self.data_waits)
 
-    def optimizer_s(self) -> float:
-        return sum(end.since(start) for start, end in self.updates)
+    def optimizer_s(self, optimizer: int | None = None) -> float:
+        """The time of one optimizer's updates, or of all."""
+        pairs = zip(self.updates, self.updated_by, strict=True)
+        return sum(end.since(start) for (start, end), by in pairs if optimizer in (None, by))
 
     def record(self) -> StepRecord:
         if self.waits:

@@ -104,7 +104,9 @@ class StepCounter:
     def stop_timer(self, optimizer: int) -> Stamp:
         """Add the update's time to its step. Returns the moment at which the update ended."""
         stamps = [*self._stamps.pop(optimizer), self._clock.stamp()]
-        self.step_of(optimizer).updates += zip(stamps[::2], stamps[1::2], strict=False)
+        pending = self.step_of(optimizer)
+        pending.updates += zip(stamps[::2], stamps[1::2], strict=False)
+        pending.updated_by += [optimizer] * (len(stamps) // 2)
         return stamps[-1]
 
     def count_update(self, optimizer: int) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from gradsift.advisor.analysis.kernels import Bound
 from gradsift.advisor.analysis.layers import ModuleTime
-from gradsift.advisor.summary import StepTime
+from gradsift.advisor.analysis.step_time import StepTime
 from gradsift.dashboard.figures import base
 from gradsift.dashboard.figures.base import Figure, numbers
 from gradsift.records import ancestors, label
@@ -72,7 +72,7 @@ def step_parts(time: StepTime | None) -> Figure:
     return bars(values, "ms per step")
 
 
-def icicle(times: Mapping[str, ModuleTime], top: str, *, by_phase: bool) -> Figure:
+def icicle(times: Mapping[str, ModuleTime], top: str, step_ms: float, *, by_phase: bool) -> Figure:
     """By phase and then module, or by module with each one's own phases last."""
     if not times:
         return base.empty(
@@ -110,7 +110,9 @@ def icicle(times: Mapping[str, ModuleTime], top: str, *, by_phase: bool) -> Figu
         "ids": [ids[key] for key in shown],
         "parents": [ids[key[:-1]] if key else "" for key in shown],
         "labels": [base.text(looks[key][0]) for key in shown],
-        "customdata": [base.text(looks[key][1]) for key in shown],
+        "customdata": [
+            [base.text(looks[key][1]), round(totals[key] / step_ms, 4)] for key in shown
+        ],
         # Each a hair larger than its children's sum, which rounding could otherwise exceed.
         "values": [round(totals[key] * (1 - 1e-4 * len(key)), 8) for key in shown],
         "branchvalues": "total",
@@ -122,7 +124,8 @@ def icicle(times: Mapping[str, ModuleTime], top: str, *, by_phase: bool) -> Figu
         "pathbar": {"visible": False},
         "texttemplate": "%{label}<br>%{value:.3~g} ms",
         "textposition": "middle center",
-        "hovertemplate": "%{customdata}<br>%{value:.3~g} ms, %{percentRoot:.1%}<extra></extra>",
+        "hovertemplate": "%{customdata[0]}<br>%{value:.3~g} ms, %{customdata[1]:.1%} of a step"
+        "<extra></extra>",
     }
     return base.figure(
         [trace],

@@ -58,9 +58,8 @@ def _verdict(builder: PageBuilder, report: Report) -> list[Any]:
         "Predicted saving": shown(predicted, ".0%"),
         "Estimated saving": shown(report.time_saved, ".0%"),
         "Time per step": shown(time.step_ms if time else None, ".3g", " ms"),
-        "Backward share of a step": shown(
-            time.backward_ms / time.step_ms if time and time.backward_ms else None, ".0%"
-        ),
+        "Backward share of a step": shown(time.backward_share if time else None, ".0%"),
+        "Evaluation and rollouts": shown(time.evaluation or None if time else None, ".0%"),
         "Warnings and errors": str(len(urgent)) if info.kind == "profile" else None,
         "gradsift's overhead": shown(time.overhead if time else None, ".1%"),
     }

@@ -94,7 +94,7 @@ def _contributions(
     builder: PageBuilder, run: CachedRun, members: Mapping[str, list[str]], links: Mapping[str, str]
 ) -> Any:
     known = {one.layer: one for one in run.layers if one.backward_ms and one.progress is not None}
-    total = sum(one.backward_ms or 0.0 for one in run.layers)
+    total = sum(one.backward_ms or 0.0 for one in run.layers if one.elements)
     points = [
         costs.Contribution(
             title,
@@ -152,7 +152,7 @@ def _rows(builder: PageBuilder, run: CachedRun, layers: set[str]) -> list[dict[s
             "href": builder.links.layer(run.info.id, one.layer),
         }
         | {field: _rounded(getattr(one, field)) for field in fields}
-        for one in run.layers
+        for one in sorted(run.layers, key=lambda one: not one.trains)
         if one.layer in layers
     ]
 

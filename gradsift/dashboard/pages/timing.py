@@ -71,9 +71,9 @@ def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
     if top in holders:
         inside = ((name, time) for name, time in times.items() if top in ancestors(name))
         times = {name[len(top) + 1 :]: time for name, time in inside}
-    tree = costs.icicle(times, holders.get(top, run.info.model), by_phase=order == "phase")
-    kernels = latest_kernels(run.data)
     step_ms = run.time.step_ms if run.time and run.time.step_ms > 0 else 1.0
+    tree = costs.icicle(times, holders.get(top, run.info.model), step_ms, by_phase=order == "phase")
+    kernels = latest_kernels(run.data)
     totals = _by_name(run, kernels)
     wanted, search = builder.search("filter", "Filter by layer or kernel", "mm")
     matching = [

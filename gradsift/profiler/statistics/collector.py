@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import SupportsFloat
@@ -17,7 +18,7 @@ from gradsift.attach.device import tensors
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.device.tensors import Values
 from gradsift.attach.distributed.channel import RankChannel
-from gradsift.attach.lifecycle.pending_step import PendingStep
+from gradsift.attach.lifecycle.pending_step import NormsBefore, PendingStep
 from gradsift.attach.model.attention import Attention, find_attention
 from gradsift.attach.model.target import Target
 from gradsift.profiler.plan import Depth
@@ -175,9 +176,9 @@ class StatisticsCollector:
         scale = float(reading.scale)
         gradients = [values() for values in reading.gradients]
         with np.errstate(all="ignore"):
-            self._store_norms(
-                Norms(np.array(reading.numbers, int), reading.all_norms() / scale), pending
-            )
+            norms = reading.all_norms() / scale
+            before = _before_clipping(reading.numbers, norms, pending.clipped)
+            self._store_norms(Norms(np.array(reading.numbers, int), norms, before), pending)
             if scale != 1:
                 gradients = [concatenate([gradient]) / scale for gradient in gradients]
             for batch in _batches(gradients) if reading.depth >= Depth.STATISTICS else ():
@@ -234,9 +235,21 @@ class StatisticsCollector:
                 self._put(statistic.name, pair.parameters, statistic.measure(pair), pending)
 
     def _put(self, name: str, numbers: Integers, found: Measurement, pending: PendingStep) -> None:
+        if found.defined is False:
+            return
         row = pending.row(name, self._width)
         row.values[numbers] = np.where(found.defined, found.values, np.nan)
         row.measured[numbers] = found.defined
+
+
+def _before_clipping(
+    numbers: list[int], norms: Floats, calls: Sequence[NormsBefore]
+) -> dict[int, float]:
+    before: dict[int, float] = {}
+    after = dict(zip(numbers, norms.tolist(), strict=True)) if calls else {}
+    for call in reversed(calls):
+        before |= call(ChainMap(before, after) if before else after)
+    return before
 
 
 def _batches(parts: Sequence[Elements]) -> Iterator[slice]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from gradsift.attach.compat import autograd
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.device.timeline import Timeline
-from gradsift.attach.graph.calls import MOST_CALLS
+from gradsift.attach.graph.calls import MOST_CALLS, ModuleCalls
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.graph.pass_selector import MOST_PASSES
 from gradsift.attach.graph.structure_step import StructureStep
@@ -42,6 +42,7 @@ class StepTracer:
         self._typical = TypicalStep(list(target.module_names))
         self._splits = ProductTimes()
         self._current: StructureStep | TimedStep | KernelStep | None = None
+        self._earlier: ModuleCalls | None = None
         self._launches = LaunchWatch(clock)
         self._compiled = CompiledTracer(target, clock, writer, probes=probes)
         self._kernels_due = False
@@ -77,6 +78,21 @@ class StepTracer:
         else:
             kind = KernelStep if tracing is Tracing.KERNELS else TimedStep
             self._current = kind(self._target, self._clock)
+
+    def look_ahead(self, following: Tracing | None) -> None:
+        """Call it after `begin`, with what the next step will trace.
+
+        With several optimizers, a step's passes may go through the step before's forward calls,
+        as a GAN's generator's does.
+        """
+        earlier, self._earlier = self._earlier, None
+        if earlier is not None:
+            earlier.remove()
+            if isinstance(self._current, TimedStep | KernelStep):
+                self._current.calls.inherit(earlier)
+        several = len(self._target.optimizers) > 1
+        if following is not None and several and self.possible and not self._target.compiled:
+            self._earlier = ModuleCalls(self._target)
 
     def forget_model(self, step: int) -> None:
         """The model has changed, so what was learnt of its structure and its times is void."""

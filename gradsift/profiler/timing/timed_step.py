@@ -212,11 +212,14 @@ class TimedStep:
 
     def _divide_optimizer(self, pending: PendingStep, by_module: dict[int, float]) -> None:
         """By elements: one kernel updates many layers, so they cannot be timed apart."""
-        updated = pending.series["grad_norm"].measured.nonzero()[0].tolist()
-        sizes = [self._target.parameters[number].numel() for number in updated]
-        each = pending.optimizer_s() / max(1, sum(sizes))
-        for number, size in zip(updated, sizes, strict=True):
-            by_module[self._target.owners[number]] += size * each
+        target = self._target
+        measured = set(pending.row("grad_norm", 0).measured.nonzero()[0].tolist())
+        for optimizer in set(pending.updated_by):
+            updated = [number for number in target.held_by(optimizer) if number in measured]
+            sizes = [target.parameters[number].numel() for number in updated]
+            each = pending.optimizer_s(optimizer) / max(1, sum(sizes))
+            for number, size in zip(updated, sizes, strict=True):
+                by_module[target.owners[number]] += size * each
 
 
 def _weight_parts(ops: Sequence[Op], shares: Sequence[tuple[float, ...]]) -> list[float]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from gradsift.records import Graph, Model, Status
+from gradsift.records import Events, Graph, Model, Status
 from gradsift.store import documents, schema
 from gradsift.store.backends import sqlite
 from gradsift.store.database import open_for_writing
@@ -32,6 +32,7 @@ class RunHeader(NamedTuple):
     notes: tuple[str, ...]
     model: Model
     graph: Graph | None
+    events: Events | None = None
 
 
 class Committer:
@@ -147,7 +148,7 @@ class Committer:
     ) -> None:
         if header == before:
             return
-        for name in ("model", "graph"):
+        for name in ("model", "graph", "events"):
             document = getattr(header, name)
             if document is not None and document is not getattr(before, name, None):
                 _replace_document(connection, run, name, documents.dump(document))

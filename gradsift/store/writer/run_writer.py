@@ -10,7 +10,7 @@ import time
 import weakref
 
 from gradsift.errors import GradsiftError, say
-from gradsift.records import Graph, Metric, Model, RunKind, Status, StepRecord
+from gradsift.records import Events, Graph, Metric, Model, RunKind, Status, StepRecord
 from gradsift.store.location import Database
 from gradsift.store.writer.buffer import LostRecords, WriteBuffer, step_range
 from gradsift.store.writer.commits import Committer, RunHeader
@@ -47,6 +47,7 @@ class Writer:
         self._status: Status = "running"
         self._device, self._model = device, model
         self._graph: Graph | None = None
+        self._events: Events | None = None
         self._notes: dict[str, None] = {}
         self._lost = LostRecords()
         self._buffer = WriteBuffer(self._lost)
@@ -75,12 +76,14 @@ class Writer:
         """Whether nothing is waiting."""
         return self._thread.stored
 
-    def put(self, record: StepRecord | Metric | Model | Graph) -> None:
-        """Queue a record. A model or a graph replaces the one before it."""
+    def put(self, record: StepRecord | Metric | Model | Graph | Events) -> None:
+        """Queue a record. A model, a graph or the events replace those before them."""
         if isinstance(record, Model):
             self._model = record
         elif isinstance(record, Graph):
             self._graph = record
+        elif isinstance(record, Events):
+            self._events = record
         else:
             self._buffer.add(record)
         self._finish_if_closed()
@@ -115,7 +118,7 @@ class Writer:
 
     def _header(self) -> RunHeader:
         notes = (*self._notes.copy(), *self._lost.notes())
-        return RunHeader(self._status, self._device, notes, self._model, self._graph)
+        return RunHeader(self._status, self._device, notes, self._model, self._graph, self._events)
 
     def _finish_if_closed(self) -> None:
         if self._status != "running" and os.getpid() == self._pid:

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 from torch.utils.checkpoint import _CheckpointFrame
 
 from gradsift.attach.compat.autograd import saved_names
@@ -96,3 +97,17 @@ def free_checkpoint_inputs(unpack_hooks: Iterable[Any]) -> None:
                 if (saver := vars(cell.cell_contents).get("input_saver")) is not None:
                     free([saver.grad_fn])
                 cell.cell_contents.recompute_fn = _refuse
+
+
+def saved_by(node: Any) -> list[Tensor]:
+    """What a node has saved. Only for one whose tensors no hook holds."""
+    found: list[Tensor | None] = []
+    for name in saved_names(node.__class__):
+        with contextlib.suppress(RuntimeError):  # It was freed, or changed in place.
+            if READABLE:
+                raw = getattr(node, name)
+                found += [one.data for one in (raw if isinstance(raw, tuple) else [raw]) if one]
+            else:
+                saved = getattr(node, name.removeprefix("_raw"), None)
+                found += saved if isinstance(saved, tuple) else [saved]
+    return [tensor for tensor in found if tensor is not None]
