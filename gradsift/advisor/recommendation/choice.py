@@ -165,7 +165,7 @@ def _why_not(tried: Sequence[Candidate], data: RunData) -> str:
         else f"backward operations take {backward:.0%} of a step, and no policy would save even "
         f"{WORTHWHILE:.0%} of the time"
     )
-    compiled = f" {_COMPILED}" if graph.eager else ""
+    compiled = f" {_COMPILED}" if time and time.layers_timed_eagerly else ""
     return f"Skipping is unlikely to beat training for fewer steps: {cause}.{compiled}"
 
 
