@@ -30,7 +30,7 @@ REFERENCE = (DOCS / "reference.md").read_text("utf-8")
 
 CALLS = {
     "profile": "(model, optimizer, *, db=None, name=None, steps=1000, detail='standard', "
-    "probes=True, start_step=0)",
+    "probes=True, start_step=0, log_to=None)",
     "apply": "(model, optimizer, policy, *, total_steps=None, db=None, name=None, start_step=0)",
     "recommend": "(db=None, *, run=None, total_steps=None, goal='balanced', min_cosine=0.99)",
     "trial": "(train, policy, *, total_steps, metric, mode='min', seeds=3, target=None, db=None)",
@@ -64,12 +64,12 @@ COMMANDS = {
     "demo": "--workload=gpt --quick --no-serve --host=127.0.0.1 --port=8050 --json",
     "dashboard": "--host=127.0.0.1 --port=8050 --root-path",
     "run": "SCRIPT ARGUMENTS --policy --total-steps --start-step --steps=1000 --model --name "
-    "--metric --pattern",
+    "--metric --pattern --log-to",
     "trial": "SCRIPT ARGUMENTS --policy --total-steps --metric --mode --pattern --seeds=3 --model "
     "--json",
     "runs": "--json",
     "delete": "RUN",
-    "report": "--run --json --html --force",
+    "report": "--run --json --html --force --group",
     "recommend": "-o --output --total-steps --goal=balanced --min-cosine=0.99 --run --force --json",
     "check": "FILE --run --total-steps --json",
     "export": "--table=gradients --format -o --output --run --force",
@@ -86,7 +86,7 @@ ROUTES = {
 }
 TABLES = {
     "gradients": "step parameter layer grad_norm grad_norm_ema weight_norm cosine update_ratio "
-    "density loss_decrease repeated stuck fisher snr",
+    "density loss_decrease repeated stuck fisher snr grad_norm_before_clip",
     "steps": "step wall_ms data_ms optimizer_ms lr overhead_ms traced eval_ms backward_ms "
     "unplaced_ms clipped norm_before_clip page_faults system_share held_by communication_ms "
     "slowest_rank lag_ms",
@@ -97,11 +97,12 @@ TABLES = {
     "highway": "step scope layer k gamma cosine relative_error",
     "skips": "step layer rule",
     "metrics": "step name value",
+    "activations": "step layer mean std abs_max zero_share dead_share saved_bytes",
 }
 #: A result may hold more, which is private.
 RESULTS = {
     "run": "id name kind status steps planned_steps model device detail started notes",
-    "report": "run verdict time policy notes findings layers highway time_saved held",
+    "report": "run verdict time policy notes findings layers highway time_saved held spikes",
     "time": "step_ms data_ms forward_ms backward_ms unplaced_ms optimizer_ms overhead",
     "finding": "kind severity layers evidence advice first_step time_at_stake",
     "layer": "layer elements forward_ms backward_ms grad_norm cosine update_ratio density snr "

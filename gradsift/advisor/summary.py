@@ -54,7 +54,12 @@ class Report:
 
 def report(data: RunData, estimates: Estimates | None = None, *, grouped: bool = False) -> Report:
     time = step_time(data)
-    notes = (*data.info.notes, *_clipping(data), *filter(None, [ranks.describe(data)]))
+    notes = (
+        *data.info.notes,
+        *_clipping(data),
+        *_thinning(data),
+        *filter(None, [ranks.describe(data)]),
+    )
     if data.info.kind == "apply":
         return _applied(data, time, notes)
     estimates = estimates or Estimates(data)
@@ -112,4 +117,13 @@ def _clipping(data: RunData) -> list[str]:
     return [
         f"Clipping changed the gradients in {sum(clipped)} of {len(clipped)} steps. Their values "
         "are after clipping, except for grad_norm_before_clip."
+    ]
+
+
+def _thinning(data: RunData) -> list[str]:
+    if (thinning := data.thinning) is None:
+        return []
+    return [
+        f"Old steps were thinned. From step {thinning.start} to {thinning.stop - 1}, one step in "
+        f"{thinning.stride} is kept, and those around each spike. The steps table lists them."
     ]

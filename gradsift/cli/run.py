@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib.util
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from gradsift.cli.options import Db, Models, Pattern, Script, TotalSteps
-from gradsift.errors import GradsiftError
+from gradsift.errors import GradsiftError, whole_number
 from gradsift.files import user_path
 from gradsift.integrations import _printed, _script
 from gradsift.policy import Policy
@@ -42,8 +44,15 @@ def run(
         ),
     ] = 0,
     steps: Annotated[
-        int, typer.Option("--steps", min=1, help="How many optimizer steps to profile.")
-    ] = 1000,
+        str,
+        typer.Option(
+            "--steps", metavar="N|all", help="How many optimizer steps to profile, or all of them."
+        ),
+    ] = "1000",
+    log_to: Annotated[
+        Literal["tensorboard", "wandb", "mlflow"] | None,
+        typer.Option("--log-to", help="Also send a profile's main figures and findings there."),
+    ] = None,
     model: Models = None,
     name: Annotated[str | None, typer.Option("--name", help="A name for the run.")] = None,
     metric: Annotated[
@@ -72,9 +81,28 @@ def run(
             f"{policy} gives some steps as a share of the run, so gradsift needs the run's length. "
             "Pass --total-steps, the number of optimizer steps, before the script's name."
         )
+    if log_to is not None and chosen is not None:
+        raise GradsiftError("--log-to sends a profile's figures. Leave out either it or --policy.")
+    if log_to is not None and importlib.util.find_spec(log_to) is None:
+        raise GradsiftError(f"{log_to} is not installed. Install it with: pip install {log_to}")
     catalogue(path)  # A database that cannot be used is refused before the script starts.
-    options = chosen, path, name, steps, total_steps, start_step, model or (), printed
-    raise StartScript(_script.Script(script, arguments or (), *options).run)
+    options = (
+        chosen,
+        path,
+        name,
+        _number_or_all(steps),
+        total_steps,
+        start_step,
+        model or (),
+        printed,
+    )
+    raise StartScript(_script.Script(script, arguments or (), *options, log_to=log_to).run)
+
+
+def _number_or_all(steps: str) -> int | None:
+    with contextlib.suppress(ValueError):
+        return None if steps == "all" else whole_number("--steps", int(steps), 1)
+    raise GradsiftError(f"--steps must be a whole number or all, not {steps!r}.")
 
 
 def existing_script(given: Path) -> Path:

@@ -14,6 +14,7 @@ from gradsift.perforate.run import AppliedRun, apply
 from gradsift.policy import Policy
 from gradsift.policy.schema import as_policy
 from gradsift.profiler import profile
+from gradsift.profiler.trackers import LogTo, check_log_to
 from gradsift.store import Location, locate
 
 GivenPolicy = Policy | str | os.PathLike[str] | None
@@ -22,13 +23,22 @@ GivenPolicy = Policy | str | os.PathLike[str] | None
 class Job:
     """A profile, or with a policy an applied run. Bad options raise here, before any training."""
 
-    def __init__(self, policy: GivenPolicy, db: Location, name: str | None, steps: int) -> None:
+    def __init__(
+        self,
+        policy: GivenPolicy,
+        db: Location,
+        name: str | None,
+        steps: int | None,
+        log_to: LogTo = None,
+    ) -> None:
         self.policy = None if policy is None else as_policy(policy)
         self.run: Run | None = None
         # Now, as a trainer or a script may change the working directory.
         self.db = locate(db)
         self._name = name
-        self._steps = whole_number("steps", steps, 1)
+        self._steps = None if steps is None else whole_number("steps", steps, 1)
+        check_log_to(log_to)
+        self._log_to = log_to
 
     def start(
         self,
@@ -45,8 +55,10 @@ class Job:
         name = self._name and self._name + suffix if suffix else self._name
         where: dict[str, Any] = {"db": self.db, "name": name, "start_step": start_step}
         if self.policy is None:
-            left = self._steps if total_steps is None else max(1, total_steps - start_step)
-            self.run = profile(model, optimizers, steps=min(self._steps, left), **where)
+            steps = self._steps
+            if steps is not None and total_steps is not None:
+                steps = min(steps, max(1, total_steps - start_step))
+            self.run = profile(model, optimizers, steps=steps, log_to=self._log_to, **where)
             self.run._lasting_log.count_steps()
             return
         self.run = run = apply(model, optimizers, self.policy, total_steps=total_steps, **where)

@@ -20,6 +20,7 @@ from gradsift.store import Database
 if TYPE_CHECKING:
     from gradsift.attach.lifecycle.run import Run
     from gradsift.integrations._follower import Follower
+    from gradsift.profiler.trackers import LogTo
 
 #: The modules of other libraries whose trainers log metrics or divide the loss.
 _TRAINERS = (
@@ -39,13 +40,14 @@ class Script:
     policy: Policy | None
     db: Database
     name: str | None
-    steps: int
+    steps: int | None
     total_steps: int | None
     start_step: int
     models: Sequence[str]
     pattern: Pattern | None = None
     #: Called with each run as it starts.
     on_start: Callable[[Run], None] | None = None
+    log_to: LogTo = None
     #: None until the script has imported torch.
     follower: Follower | None = None
 
@@ -69,7 +71,7 @@ class Script:
         from gradsift.integrations._follower import Follower
         from gradsift.integrations._job import Job
 
-        job = Job(self.policy, self.db, self.name, self.steps)
+        job = Job(self.policy, self.db, self.name, self.steps, self.log_to)
         self.follower = Follower(job, self.models, self.total_steps, self.start_step, self.on_start)
         for name in _TRAINERS:
             after_import(name, functools.partial(self.follower.values.listen_to, name))

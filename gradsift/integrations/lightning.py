@@ -30,7 +30,7 @@ class GradsiftCallback(Callback):
         *,
         db: Location = None,
         name: str | None = None,
-        steps: int = 1000,
+        steps: int | None = 1000,
     ) -> None:
         self._job = Job(policy, db, name, steps)
         self._loaded: dict[str, Any] | None = None

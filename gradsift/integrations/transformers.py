@@ -41,7 +41,7 @@ class GradsiftCallback(TrainerCallback):
         *,
         db: Location = None,
         name: str | None = None,
-        steps: int = 1000,
+        steps: int | None = 1000,
     ) -> None:
         self._job = Job(policy, db, name, steps)
         # The trainer tells no callback of an exception, so the run ends with the trainer.

@@ -31,7 +31,7 @@ from gradsift.perforate.structure import Structure
 from gradsift.policy import Policy, StepPlan
 from gradsift.policy.resolved import ResolvedPolicy
 from gradsift.policy.schema import as_policy, to_text
-from gradsift.records import Model, Status, Step
+from gradsift.records import Model, Status, StepRecord
 from gradsift.store import Location
 
 # The plan of an update whose gradients came from no training pass.
@@ -275,7 +275,8 @@ class AppliedRun(Run):
         self._next_plan = self._planner.plan(pending.step + 1)
         self._install(pending.step + 1)
 
-    def _on_stored(self, step: Step) -> None:
+    def _on_stored(self, record: StepRecord) -> None:
+        step = record.step
         self._savings.add(step, skipped=step.step in self._skipping)
         self._skipping.discard(step.step)
         if self._progress is not None:

@@ -7,7 +7,7 @@ import math
 import statistics
 from typing import Literal
 
-from gradsift.records import Step
+from gradsift.records import DETAILED_STEPS, Step
 
 Detail = Literal["light", "standard", "full"]
 
@@ -16,6 +16,8 @@ _READ_EVERY = 10
 _TIME_EVERY = 29
 _KERNEL_STEPS = (1, 105)
 _FIRST_ACTIVATIONS, _ACTIVATIONS_EVERY = (0, 14, 44), 100
+# A power of two, so that these are among the steps that thinning keeps.
+_LATER_ACTIVATIONS_EVERY = 512
 # The first probe is early, as a loop may end long before `steps`.
 _FIRST_PROBE, _PROBED_THRICE = 3, 30
 # The first steps are measured densely, for the sake of short runs. They also show what that costs.
@@ -47,7 +49,9 @@ class Tracing(enum.Enum):
 class Plan:
     """Decides what each step of a profile measures, and measures less often if that is costly."""
 
-    def __init__(self, detail: Detail, steps: int, *, may_thin: bool = True) -> None:
+    def __init__(self, detail: Detail, steps: int | None, *, may_thin: bool = True) -> None:
+        """With no `steps`, it reads only norms and activations after the first thousand."""
+        self._detailed = steps = steps or DETAILED_STEPS
         self._detail = detail
         self._may_thin = may_thin and detail == "standard"
         later = (steps // 5, steps - 1) if steps >= _PROBED_THRICE else ()
@@ -65,7 +69,7 @@ class Plan:
             self._probed = (step + _FIRST_PROBE, *(one for one in self._probed[1:] if one > step))
 
     def depth(self, step: int) -> Depth:
-        if self._detail == "light":
+        if self._detail == "light" or step >= self._detailed:
             return Depth.NORMS
         every = _READ_EVERY * self.thinning
         if step % (5 * every) == 0:
@@ -75,6 +79,8 @@ class Plan:
         return Depth.KEEP if step % every == every - 1 else Depth.NORMS
 
     def tracing(self, step: int) -> Tracing | None:
+        if step >= self._detailed:
+            return None
         step -= self.first_traced
         if step == 0:
             return Tracing.STRUCTURE
@@ -89,13 +95,15 @@ class Plan:
         """Never on a step that is timed or probed, which it would slow down."""
         if self._detail == "light" or self.probes(step):
             return False
+        if step >= self._detailed:
+            return (step - self._detailed) % _LATER_ACTIVATIONS_EVERY == 0
         if self.tracing(step) not in (None, Tracing.STRUCTURE):
             return False
         every = _ACTIVATIONS_EVERY * self.thinning
         return step - self.first_traced in _FIRST_ACTIVATIONS or step % every == every - 11
 
     def probes(self, step: int) -> bool:
-        return step in self._probed
+        return step in self._probed and step < self._detailed
 
     def observe(self, step: Step) -> str | None:
         """Take in each step's cost. If that thins the rest of the run, say so."""

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import shlex
 import typing
 from collections.abc import Callable
 
-from gradsift import advisor
 from gradsift.attach.compat import autograd, shards
 from gradsift.attach.distributed.channel import RankChannel
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.hooks.clipping import Clip
-from gradsift.attach.hooks.errors import reraise_if_users
 from gradsift.attach.lifecycle.opening import AnyWriter, open_run
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.lifecycle.run import Run
 from gradsift.attach.model.target import Modules, Optimizers, Target
-from gradsift.errors import GradsiftError, UnsupportedError, say, warn, whole_number
+from gradsift.errors import GradsiftError, UnsupportedError, warn, whole_number
+from gradsift.profiler.closing import print_summary
 from gradsift.profiler.derivatives import DerivativeWatch
+from gradsift.profiler.headline import Headline
 from gradsift.profiler.idle import IdleRun
 from gradsift.profiler.machine import PageFaultCounter, unfused
 from gradsift.profiler.plan import Detail, Plan
@@ -28,15 +27,16 @@ from gradsift.profiler.statistics.clipping import ClipRecorder
 from gradsift.profiler.statistics.collector import StatisticsCollector
 from gradsift.profiler.statistics.losses import LossRecorder
 from gradsift.profiler.statistics.pretrained import with_trained_flags
+from gradsift.profiler.thinner import Thinner
 from gradsift.profiler.timing.step_tracer import StepTracer
+from gradsift.profiler.trackers import LogTo, TrackerLog, check_log_to
 from gradsift.profiler.watches import WATCHES
 from gradsift.profiler.watches.base import WatchContext
 from gradsift.profiler.watches.events import EventLog
-from gradsift.records import UPDATE_TIMES, Status, Step
-from gradsift.store import Location, Writer, read_run
+from gradsift.records import UPDATE_TIMES, Status, StepRecord
+from gradsift.store import Location, Writer
 
-# Summing up reads the run into the training process: some 70 bytes for each step and parameter.
-_USUAL_STEPS, _MOST_SUMMED_UP = 1000, 1_000_000
+_ENDLESS = 1 << 62
 # Each change of the model starts the traces anew, which would slow one that never settles.
 _MOST_CHANGES = 10
 _EVERY_RANK = "Under FSDP2, every rank must call profile, with the same options"
@@ -52,10 +52,11 @@ def profile(
     *,
     db: Location = None,
     name: str | None = None,
-    steps: int = 1000,
+    steps: int | None = 1000,
     detail: Detail = "standard",
     probes: bool = True,
     start_step: int = 0,
+    log_to: LogTo = None,
 ) -> ProfileRun:
     """Watch the next `steps` weight updates, then take every hook off.
 
@@ -68,14 +69,17 @@ def profile(
         optimizer: One optimizer or a list. A step is one update by the first.
         db: A path or a database URL. The default is `GRADSIFT_DB`, or else `gradsift.db`.
         name: A name for the run, not all digits.
-        steps: How many steps to watch.
+        steps: How many steps to watch. None watches to the end, more lightly after 1000 steps.
         detail: "light" is gradient norms alone. "standard" adds sampled statistics on some steps,
             timings and kernels. "full" computes every statistic exactly at every step.
         probes: False forbids extra backward work. Probes measure Highway-BP on three steps, time
             each kind of convolution's two gradients apart, and time a compiled model's layers.
         start_step: The number of the first step, when training resumes.
+        log_to: "tensorboard", "wandb", "mlflow", or a function of a step and a dict. It gets the
+            headline statistics and the findings too.
     """
-    steps = whole_number("steps", steps, 1)
+    check_log_to(log_to)
+    steps = None if steps is None else whole_number("steps", steps, 1)
     start_step = whole_number("start_step", start_step, 0)
     if detail not in typing.get_args(Detail):
         raise GradsiftError(f"detail must be 'light', 'standard' or 'full', not {detail!r}.")
@@ -85,8 +89,7 @@ def profile(
         warn(f"{error} Training goes on, unprofiled.")
         return typing.cast(ProfileRun, IdleRun(name))
     writer, channel = open_run(target, db, "profile", name, planned_steps=steps, detail=detail)
-    watched = range(start_step, start_step + steps)
-    return ProfileRun(target, writer, channel, watched, detail, probes=probes)
+    return ProfileRun(target, writer, channel, start_step, steps, detail, log_to, probes=probes)
 
 
 class _StopError(Exception):
@@ -101,21 +104,25 @@ class ProfileRun(Run):
         target: Target,
         writer: AnyWriter,
         channel: RankChannel | None,
-        steps: range,
+        start_step: int,
+        steps: int | None,
         detail: Detail,
+        log_to: LogTo,
         *,
         probes: bool,
     ) -> None:
         target.error_handler.strict = False
         # Ranks that each read a part of the gradients have to read alike, step for step.
         divided = channel is not None and target.sharded
-        super().__init__(target, writer, channel, steps.start, wait_for_overflow=divided)
+        super().__init__(target, writer, channel, start_step, wait_for_overflow=divided)
         self._steps.reads_every_step = True
-        self._plan = Plan(detail, len(steps), may_thin=not divided)
+        self._plan = Plan(detail, steps, may_thin=not divided)
         self._leads = channel is None or channel.leads
         # Under DDP the first rank has all the gradients, and the others only keep time.
         self._reads = self._leads or divided
-        self._watched = steps
+        self._watched = range(start_step, start_step + (steps or _ENDLESS))
+        self._thinner = Thinner(start_step) if steps is None else None
+        self._tracker = TrackerLog(log_to if self._leads else None, writer.name)
         self._probes = probes
         self._full = detail == "full"
         self._probed: ProbedStep | None = None
@@ -132,7 +139,7 @@ class ProfileRun(Run):
         self._described_derivatives = False
         self._clips = ClipRecorder(target, self._clock, channel, self._runner.call, self._on_clip)
         context = WatchContext(
-            target, self._clock, self._steps, self._plan, EventLog(writer), probes
+            target, self._clock, self._steps, self._plan, EventLog(writer, self._tracker), probes
         )
         self._watches = [kind(context) for kind in WATCHES] if self._leads else []
         self._losses = LossRecorder(self._clock)
@@ -258,9 +265,14 @@ class ProfileRun(Run):
         ms = [1e3 * done.optimizer_s(number) for number in numbers]
         done.row(UPDATE_TIMES, len(numbers)).set(numbers, ms)
 
-    def _on_stored(self, step: Step) -> None:
-        if note := self._plan.observe(step):
+    def _on_stored(self, record: StepRecord) -> None:
+        if note := self._plan.observe(record.step):
             self._writer.note(note)
+        if self._thinner is not None or self._tracker.on:
+            step, headline = record.step.step, Headline.of(record)
+            self._tracker.add_step(step, headline)
+            if self._thinner is not None and (thinning := self._thinner.add(step, headline)):
+                self._writer.put(thinning)
 
     def _on_capture(self) -> None:
         self._writer.note(_CAPTURED)
@@ -303,33 +315,15 @@ class ProfileRun(Run):
         writer = self._writer
         # A writer that has not stored everything tells of that itself.
         if (
-            status != "finished"
-            or self._broke
-            or not (isinstance(writer, Writer) and writer.stored)
+            status == "finished"
+            and not self._broke
+            and isinstance(writer, Writer)
+            and writer.stored
         ):
-            return
-        where = f"--db {shlex.quote(str(writer.path))}"
-        try:
-            self._print_summary(writer, where)
-        except Exception as error:
-            reraise_if_users(error)
-            warn(
-                f"Run {self.id} ({self.name}) is stored, but gradsift could not summarize it "
-                f"({type(error).__name__}: {error}). Training is not affected. "
-                f"To see the run: gradsift dashboard {where}"
-            )
-
-    def _print_summary(self, writer: Writer, where: str) -> None:
-        steps = self._steps.current.step - self._watched.start
-        said = f"profiled {steps} steps as run {self.id} ({self.name})."
-        if steps > _USUAL_STEPS and steps * len(self._target.parameters) > _MOST_SUMMED_UP:
-            say(f"{said} For its findings and advice, run: gradsift report {where}")
-        else:
-            report = advisor.report(read_run(writer.path, self.id))
-            kinds = [finding.kind for finding in report.findings if finding.severity != "info"]
-            say(f"{said} Look at these findings: {', '.join(kinds)}." if kinds else said)
-            say(report.verdict)
-        say(f"see it with: gradsift dashboard {where}")
+            steps = self._steps.current.step - self._watched.start
+            parameters, tracker = len(self._target.parameters), self._tracker
+            tracker.add_findings(print_summary(writer, steps, parameters, always_read=tracker.on))
+        self._tracker.close()
 
 
 def _each(functions: list[Callable[[], None] | None]) -> Callable[[], None] | None:

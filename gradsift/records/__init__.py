@@ -8,7 +8,7 @@ from gradsift.records.finding import Finding, Severity
 from gradsift.records.graph import Graph, Node
 from gradsift.records.model import Branch, Engine, Model, Parameter, ancestors, label, some_of
 from gradsift.records.probe import SCOPES, Level, PassTimes, Probe, RecurrentTiming
-from gradsift.records.run import RunData, RunInfo, RunKind, Status
+from gradsift.records.run import DETAILED_STEPS, RunData, RunInfo, RunKind, Status
 from gradsift.records.series import Flags, Floats, Integers, Row, Series
 from gradsift.records.statistics import (
     ACTIVATIONS,
@@ -28,11 +28,13 @@ from gradsift.records.statistics import (
     Memory,
 )
 from gradsift.records.step import Kernel, Metric, Skip, Step, StepRecord
+from gradsift.records.thinning import Thinning
 from gradsift.records.trial import Mode, Score, Trial
 
 __all__ = [
     "ACTIVATIONS",
     "DEAD_AFTER",
+    "DETAILED_STEPS",
     "FORWARD_PASS",
     "FP16_RANGE",
     "HEADS",
@@ -77,6 +79,7 @@ __all__ = [
     "Status",
     "Step",
     "StepRecord",
+    "Thinning",
     "Trial",
     "ancestors",
     "label",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from gradsift.records.event import Event
@@ -12,10 +12,13 @@ from gradsift.records.model import Model
 from gradsift.records.probe import Probe
 from gradsift.records.series import Series
 from gradsift.records.step import Kernel, Metric, Skip, Step
+from gradsift.records.thinning import Thinning
 from gradsift.records.trial import Trial
 
 RunKind = Literal["profile", "apply"]
 Status = Literal["running", "finished", "failed", "interrupted", "lost"]
+#: A profile without an end measures so many steps as any other does, and then keeps only watch.
+DETAILED_STEPS = 1000
 _ON_HOST = ("cpu", "meta")
 
 
@@ -27,7 +30,7 @@ class RunInfo:
     name: str
     kind: RunKind
     status: Status
-    #: How many steps are stored.
+    #: How many steps were stored, with any that have been thinned out since.
     steps: int
     #: How many were asked for: a profile's `steps`, or an applied run's `total_steps`.
     planned_steps: int | None
@@ -69,3 +72,17 @@ class RunData:
     #: By step and name: the last of several values logged in one step. `metrics` has their mean.
     last_logged: Mapping[tuple[int, str], float] = field(default_factory=dict)
     events: Sequence[Event] = ()
+    thinning: Thinning | None = None
+
+    def until(self, last: int) -> RunData:
+        """As it was after that step, but for its logged values."""
+        if not self.steps or self.steps[-1].step <= last:
+            return self
+        series = {name: one.at(one.steps[one.steps <= last]) for name, one in self.series.items()}
+        steps = [step for step in self.steps if step.step <= last]
+        return replace(self, info=replace(self.info, steps=len(steps)), steps=steps, series=series)
+
+    def in_detail(self) -> RunData:
+        """The steps that a policy can be judged by: of a profile without an end, the first ones."""
+        endless = self.info.kind == "profile" and self.info.planned_steps is None and self.steps
+        return self.until(self.steps[0].step + DETAILED_STEPS - 1) if endless else self

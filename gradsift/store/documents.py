@@ -1,4 +1,4 @@
-"""The stored form of a run's model, graph and events, and of a trial: JSON."""
+"""The stored form of a run's documents, and of a trial: JSON."""
 
 from __future__ import annotations
 
@@ -7,17 +7,18 @@ import json
 
 from pydantic import TypeAdapter
 
-from gradsift.records import Events, Graph, Model, Trial
+from gradsift.records import Events, Graph, Model, Thinning, Trial
 
 MODEL = TypeAdapter(Model)
 GRAPH = TypeAdapter(Graph)
 EVENTS = TypeAdapter(Events)
+THINNING = TypeAdapter[Thinning | None](Thinning | None)
 TRIAL = TypeAdapter(Trial)
 # `read_run` finds a run's trials by searching their text, so these must stay as they are.
 _SEPARATORS = (",", ":")
 
 
-def dump(document: Model | Graph | Events | Trial) -> str:
+def dump(document: Model | Graph | Events | Thinning | Trial) -> str:
     # Not by pydantic, which writes null for the NaN that a diverged run gives.
     if isinstance(document, Model):
         return json.dumps(

@@ -42,7 +42,7 @@ from gradsift.records import (
 from gradsift.store import schema
 from gradsift.store.arrays import unpack_flags, unpack_probe, unpack_series
 from gradsift.store.database import FIRST_RUN, is_absent, reading
-from gradsift.store.documents import EVENTS, GRAPH, MODEL, TRIAL
+from gradsift.store.documents import EVENTS, GRAPH, MODEL, THINNING, TRIAL
 from gradsift.store.liveness import is_lost
 from gradsift.store.location import Database
 
@@ -90,7 +90,7 @@ def read_run(
         try:
             if known and same and 0 < known.info.steps <= info.steps:
                 new = _read(connection, info, known)
-                if _widths(new) == _widths(known):
+                if _widths(new) == _widths(known) and new.thinning == known.thinning:
                     return _extended(known, new)
             return _read(connection, info, None)
         except (KeyError, TypeError, ValueError):
@@ -186,6 +186,7 @@ def _read(connection: sa.Connection, info: RunInfo, known: RunData | None) -> Ru
         probes=[unpack_probe(row) for row in rows(schema.probes)],
         last_logged={key: values[-1] for key, values in logged.items() if len(values) > 1},
         events=EVENTS.validate_json(documents.get("events", "{}")).events,
+        thinning=THINNING.validate_json(documents.get("thinning", "null")),
     )
 
 

@@ -60,7 +60,7 @@ runs = sa.Table(
     sqlite_autoincrement=True,
 )
 
-# A run's "model", "graph", "events" and "policy", as JSON.
+# A run's "model", "graph", "events", "thinning" and "policy", as JSON.
 documents = sa.Table(
     "documents",
     metadata,

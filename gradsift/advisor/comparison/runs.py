@@ -19,7 +19,7 @@ from gradsift.advisor.comparison.outcomes import (
 from gradsift.advisor.comparison.quality import Quality
 from gradsift.advisor.comparison.verdicts import Verdict, judge
 from gradsift.advisor.cost.pricing import predict, priceable
-from gradsift.errors import PolicyError
+from gradsift.errors import GradsiftError, PolicyError
 from gradsift.policy import Policy
 from gradsift.records import Mode, RunData
 
@@ -131,6 +131,12 @@ def compare(
     their policy, as a trial's do.
     """
     arms = [arm for arm in (baselines, runs, controls) if arm]
+    for data in (*baselines, *runs, *controls):
+        if data.thinning is not None:
+            raise GradsiftError(
+                f"Run {data.info.id} has had its old steps thinned, so its time is unknown. "
+                "Compare runs that applied a policy, or profiles with a number of steps."
+            )
     quality = Quality(arms, metric, mode, target, scores)
     a, b, *rest = (quality.add_to(outcome(*arm), arm) for arm in arms)
     savings = [1 - ratio for ratio in _time_ratios(baselines, runs, without_drift)]

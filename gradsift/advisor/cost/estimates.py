@@ -14,7 +14,7 @@ class Estimates:
     """A profile's harm model, structure and prefixes, for its findings and advice to share."""
 
     def __init__(self, data: RunData) -> None:
-        self._data = data
+        self._data = data.in_detail()
 
     @cached_property
     def harm(self) -> Harm:

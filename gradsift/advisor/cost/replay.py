@@ -48,7 +48,7 @@ class SimulatedRun:
 def simulate(
     policy: Policy, data: RunData, total_steps: int, stretch: int = _STRETCH
 ) -> SimulatedRun:
-    schedule = Schedule(policy, data.model, total_steps)
+    schedule, data = Schedule(policy, data.model, total_steps), data.in_detail()
     stretch = min(stretch, _enough(schedule.resolved))
     sizes = np.array([parameter.size for parameter in data.model.parameters])
     norms, averages = data.series["grad_norm"], data.series["grad_norm_ema"]

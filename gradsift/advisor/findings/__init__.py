@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import numpy as np
 
 from gradsift.advisor.cost.estimates import Estimates
@@ -19,7 +17,7 @@ from gradsift.advisor.findings import (
 from gradsift.advisor.findings.causes import Found, in_order
 from gradsift.advisor.findings.check import Check
 from gradsift.advisor.findings.run_statistics import RunStatistics
-from gradsift.records import Event, Finding, RunData
+from gradsift.records import Event, Finding, RunData, some_of
 
 #: Of two findings that began together, the earlier one here is taken for the cause.
 CHECKS = [
@@ -64,6 +62,13 @@ def check_of(finding: Finding) -> Check:
     return next(check for check in CHECKS if check.kind == finding.kind)
 
 
+def in_words(finding: Finding) -> str:
+    """All of it, in one paragraph."""
+    layers = f" in {some_of(finding.layers)}" if finding.layers else ""
+    heading = f"{check_of(finding).title}{layers}, from step {finding.first_step}."
+    return f"{finding.severity}: {heading} {finding.evidence} {finding.advice}"
+
+
 def finding_of(event: Event) -> Finding:
     check = next(check for check in CHECKS if check.kind == event.kind)
     assert check.of_event is not None
@@ -89,9 +94,4 @@ def _while_finite(data: RunData) -> RunData:
     """Once the weights are NaN for good, no statistic says anything more."""
     norms = data.series["grad_norm"]
     for_good = np.logical_and.accumulate(np.flip(norms.nonfinite().any(axis=1)))[::-1]
-    if not for_good.any():
-        return data
-    last = int(norms.steps[for_good.argmax()])
-    series = {name: one.at(one.steps[one.steps <= last]) for name, one in data.series.items()}
-    steps = [step for step in data.steps if step.step <= last]
-    return dataclasses.replace(data, steps=steps, series=series)
+    return data.until(int(norms.steps[for_good.argmax()])) if for_good.any() else data

@@ -75,14 +75,14 @@ def recommend(
     estimates: Estimates | None = None,
 ) -> Recommendation:
     """A caller who has the run's `findings` and `estimates` can save working them out again."""
-    estimates = estimates or Estimates(data)
+    estimates, whole, data = estimates or Estimates(data), data, data.in_detail()
     probed = highway.advise(data, min_cosine)
     profiled = data.info.kind == "profile" and data.info.steps >= limits.FEWEST_STEPS
     low_norms = thresholds(data) if profiled else ()
     if obstacle := limits.why_no_answer(data):
         return Recommendation(None, obstacle, probed, thresholds=low_norms)
     assert data.graph is not None
-    findings = diagnose(data, estimates) if findings is None else findings
+    findings = diagnose(whole, estimates) if findings is None else findings
     if doubt := limits.why_no_rules(data, findings, estimates):
         return Recommendation(_finished(None, [doubt], data), doubt, probed, thresholds=low_norms)
 

@@ -13,7 +13,7 @@ from gradsift.attach.distributed.gatherer import StepGatherer
 from gradsift.attach.lifecycle.opening import AnyWriter
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.lifecycle.step_counter import StepCounter
-from gradsift.records import Metric, Step, StepRecord
+from gradsift.records import Metric, StepRecord
 
 # How long the first rank waits for the others' last steps: usually, and when the loop has failed.
 _TIMEOUT_S, _SHORT_TIMEOUT_S = 10.0, 1.0
@@ -42,7 +42,7 @@ class RecordQueue:
         gatherer: StepGatherer | None,
         *,
         wants: Callable[[int], bool],
-        on_stored: Callable[[Step], None],
+        on_stored: Callable[[StepRecord], None],
     ) -> None:
         self.gatherer = gatherer
         self._steps = steps
@@ -73,7 +73,7 @@ class RecordQueue:
         for record in self._take(self._timeout_s or (_TIMEOUT_S if wait else 0.0)):
             if isinstance(record, StepRecord):
                 self._writer.put(record)
-                self._on_stored(record.step)
+                self._on_stored(record)
             elif self._wants(record.step):
                 self._writer.put(record)
 

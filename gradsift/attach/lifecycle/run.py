@@ -25,7 +25,7 @@ from gradsift.attach.lifecycle.record_queue import RecordQueue
 from gradsift.attach.lifecycle.step_counter import StepCounter
 from gradsift.attach.model.target import Target
 from gradsift.errors import warn
-from gradsift.records import Status, Step
+from gradsift.records import Status, StepRecord
 
 
 class Run:
@@ -199,7 +199,7 @@ class Run:
         """Whether a step belongs to the run. It ends when the next one does not."""
         return True
 
-    def _on_stored(self, step: Step) -> None:
+    def _on_stored(self, record: StepRecord) -> None:
         """A step is complete, and on its way to the store."""
 
     def _on_joined(self) -> None:

@@ -7,10 +7,11 @@ import linecache
 import sysconfig
 from pathlib import Path
 
-from gradsift.advisor.findings import check_of, finding_of
+from gradsift.advisor.findings import finding_of, in_words
 from gradsift.attach.lifecycle.opening import AnyWriter
 from gradsift.errors import say
-from gradsift.records import Event, Events, some_of
+from gradsift.profiler.trackers import TrackerLog
+from gradsift.records import Event, Events
 
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -23,8 +24,8 @@ _LONGEST_LINE = 100
 class EventLog:
     """Keeps the latest event of each kind. One that makes an error finding is printed, once."""
 
-    def __init__(self, writer: AnyWriter) -> None:
-        self._writer = writer
+    def __init__(self, writer: AnyWriter, tracker: TrackerLog) -> None:
+        self._writer, self._tracker = writer, tracker
         self._events: dict[str, Event] = {}
 
     def __contains__(self, kind: str) -> bool:
@@ -34,10 +35,10 @@ class EventLog:
         new = event.kind not in self._events
         self._events[event.kind] = event
         self._writer.put(Events(tuple(self._events.values())))
-        if new and (finding := finding_of(event)).severity == "error":
-            layers = f" in {some_of(finding.layers)}" if finding.layers else ""
-            heading = f"{check_of(finding).title}{layers}, from step {finding.first_step}."
-            say(f"error: {heading} {finding.evidence} {finding.advice}")
+        if new:
+            self._tracker.add_findings([finding := finding_of(event)])
+            if finding.severity == "error":
+                say(in_words(finding))
 
 
 def users_line() -> str | None:

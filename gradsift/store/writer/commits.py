@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from gradsift.records import Events, Graph, Model, Status
+from gradsift.records import Events, Graph, Model, Status, Thinning
 from gradsift.store import documents, schema
 from gradsift.store.backends import sqlite
 from gradsift.store.database import open_for_writing
 from gradsift.store.location import Database
 from gradsift.store.rows import Rows
 from gradsift.store.writer.buffer import LostRecords
+from gradsift.store.writer.thinning import thin
 
 # Short, so that the writer's thread is soon free to handle a fork or a close.
 _LOCK_WAIT_S = 0.2
@@ -33,6 +34,7 @@ class RunHeader(NamedTuple):
     model: Model
     graph: Graph | None
     events: Events | None = None
+    thinning: Thinning | None = None
 
 
 class Committer:
@@ -148,10 +150,12 @@ class Committer:
     ) -> None:
         if header == before:
             return
-        for name in ("model", "graph", "events"):
+        for name in ("model", "graph", "events", "thinning"):
             document = getattr(header, name)
             if document is not None and document is not getattr(before, name, None):
                 _replace_document(connection, run, name, documents.dump(document))
+                if isinstance(document, Thinning):
+                    thin(connection, run, document)
         state = {"status": header.status, "device": header.device, "notes": list(header.notes)}
         connection.execute(sa.update(_runs).where(_runs.c.id == run), state)
 

@@ -10,7 +10,7 @@ import time
 import weakref
 
 from gradsift.errors import GradsiftError, say
-from gradsift.records import Events, Graph, Metric, Model, RunKind, Status, StepRecord
+from gradsift.records import Events, Graph, Metric, Model, RunKind, Status, StepRecord, Thinning
 from gradsift.store.location import Database
 from gradsift.store.writer.buffer import LostRecords, WriteBuffer, step_range
 from gradsift.store.writer.commits import Committer, RunHeader
@@ -48,6 +48,7 @@ class Writer:
         self._device, self._model = device, model
         self._graph: Graph | None = None
         self._events: Events | None = None
+        self._thinning: Thinning | None = None
         self._notes: dict[str, None] = {}
         self._lost = LostRecords()
         self._buffer = WriteBuffer(self._lost)
@@ -76,14 +77,16 @@ class Writer:
         """Whether nothing is waiting."""
         return self._thread.stored
 
-    def put(self, record: StepRecord | Metric | Model | Graph | Events) -> None:
-        """Queue a record. A model, a graph or the events replace those before them."""
+    def put(self, record: StepRecord | Metric | Model | Graph | Events | Thinning) -> None:
+        """Queue a record. Any but a step or a metric replaces the one of its type before it."""
         if isinstance(record, Model):
             self._model = record
         elif isinstance(record, Graph):
             self._graph = record
         elif isinstance(record, Events):
             self._events = record
+        elif isinstance(record, Thinning):
+            self._thinning = record
         else:
             self._buffer.add(record)
         self._finish_if_closed()
@@ -118,7 +121,15 @@ class Writer:
 
     def _header(self) -> RunHeader:
         notes = (*self._notes.copy(), *self._lost.notes())
-        return RunHeader(self._status, self._device, notes, self._model, self._graph, self._events)
+        return RunHeader(
+            self._status,
+            self._device,
+            notes,
+            self._model,
+            self._graph,
+            self._events,
+            self._thinning,
+        )
 
     def _finish_if_closed(self) -> None:
         if self._status != "running" and os.getpid() == self._pid:
