@@ -63,8 +63,8 @@ RULES = {
 COMMANDS = {
     "demo": "--workload=gpt --quick --no-serve --host=127.0.0.1 --port=8050 --json",
     "dashboard": "--host=127.0.0.1 --port=8050 --root-path",
-    "run": "SCRIPT ARGUMENTS --policy --total-steps --start-step --steps=1000 --model --name "
-    "--metric --pattern --log-to",
+    "run": "SCRIPT ARGUMENTS --policy --total-steps --start-step --steps=1000 --log-to --model "
+    "--name --metric --pattern",
     "trial": "SCRIPT ARGUMENTS --policy --total-steps --metric --mode --pattern --seeds=3 --model "
     "--json",
     "runs": "--json",

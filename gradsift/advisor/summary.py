@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from gradsift.advisor.analysis import ranks
 from gradsift.advisor.analysis.kernels import LayerKernels, summarize_kernels
 from gradsift.advisor.analysis.layers import LayerSummary, summarize
-from gradsift.advisor.analysis.memory import freed_bytes, step_memory
 from gradsift.advisor.analysis.savings import Savings
 from gradsift.advisor.analysis.spikes import Spike, spikes
 from gradsift.advisor.analysis.step_time import StepTime, step_time
 from gradsift.advisor.analysis.thresholds import Threshold
 from gradsift.advisor.comparison.outcomes import applied_policy
 from gradsift.advisor.cost.estimates import Estimates
+from gradsift.advisor.cost.memory import freed_bytes, step_memory
 from gradsift.advisor.findings import diagnose
 from gradsift.advisor.recommendation.choice import Considered, recommend
 from gradsift.advisor.recommendation.highway import HighwayAdvice
@@ -115,8 +115,7 @@ def _clipping(data: RunData) -> list[str]:
     if not clipped:
         return []
     return [
-        f"Clipping changed the gradients in {sum(clipped)} of {len(clipped)} steps. Their values "
-        "are after clipping, except for grad_norm_before_clip."
+        f"Gradient values are after clipping, which changed {sum(clipped)} of {len(clipped)} steps."
     ]
 
 

@@ -84,5 +84,10 @@ class RunData:
 
     def in_detail(self) -> RunData:
         """The steps that a policy can be judged by: of a profile without an end, the first ones."""
-        endless = self.info.kind == "profile" and self.info.planned_steps is None and self.steps
-        return self.until(self.steps[0].step + DETAILED_STEPS - 1) if endless else self
+        if (
+            len(self.steps) <= DETAILED_STEPS
+            or self.info.planned_steps
+            or self.info.kind == "apply"
+        ):
+            return self
+        return self.until(self.steps[0].step + DETAILED_STEPS - 1)

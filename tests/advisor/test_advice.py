@@ -247,7 +247,8 @@ def test_a_policy_that_its_own_cost_puts_over_the_limit_is_scaled_back_rather_th
 
 def test_when_nothing_pays_it_says_what_would_help_instead():
     data = as_a_real_run(profiled(*zoo.start("mlp")), backward_share=0.02)
-    waiting = [step._replace(wall_ms=100.0, data_ms=80.0, optimizer_ms=1.0) for step in data.steps]
+    times = {"wall_ms": 100.0, "data_ms": 80.0, "backward_ms": 2.0, "optimizer_ms": 1.0}
+    waiting = [step._replace(**times) for step in data.steps]
     policy = advisor.recommend(dataclasses.replace(data, steps=waiting)).policy
     assert (policy.rules, policy.predicted.time_saved) == ((), 0)
     assert "backward operations take 2% of a step" in policy.reason
@@ -335,7 +336,11 @@ def test_a_layer_that_earns_nothing_is_wholly_redundant():
     model_case, model, _ = zoo.start("mlp")
     groups = [{"params": model[0].parameters()}, {"params": model[2:].parameters(), "lr": 0}]
     report = advisor.report(profiled(model_case, model, torch.optim.SGD(groups, 0.1)))
-    assert [(s.progress, s.redundancy) for s in report.layers] == [(1, 0), (0, 1), (0, 1)]
+    assert [(s.progress, s.redundancy) for s in report.layers if s.elements] == [
+        (1, 0),
+        (0, 1),
+        (0, 1),
+    ]
 
 
 def test_a_steps_parts_do_not_exceed_it_when_the_timed_steps_were_slow(runs_db):

@@ -153,10 +153,11 @@ def profile_with_middle_layer_rate(lr):
     profile(case, model, torch.optim.Adam(groups))
 
 
-@pytest.mark.parametrize(("lr", "severity"), [(1e-6, "info"), (0.0, "warning")])
-def test_not_updating(lr, severity):
-    profile_with_middle_layer_rate(lr)
-    assert only_finding("not_updating") == (severity, ("2",), 0)
+def test_not_updating_but_not_at_the_low_rate_of_a_fine_tune():
+    profile_with_middle_layer_rate(0.0)
+    assert only_finding("not_updating") == ("warning", ("2",), 0)
+    profile_with_middle_layer_rate(1e-6)
+    assert "not_updating" not in [finding.kind for finding in findings()]
 
 
 def test_not_updating_because_bfloat16_rounds_the_updates_away():
@@ -176,6 +177,7 @@ def test_update_too_large():
 )
 def test_full_batch_descent_repeats_itself_or_overshoots(lr, kind, severity):
     model = nn.Sequential(nn.Linear(4, 1, bias=False))
+    nn.init.constant_(model[0].weight, 1.01)  # Near the optimum, so that no update is large.
     optimizer = torch.optim.SGD(model.parameters(), lr)
     with gradsift.profile(model, optimizer):
         for _ in range(31):
@@ -198,13 +200,20 @@ def test_similar_heads():
     assert only_finding("similar_heads") == ("info", ("blocks.1.attn",), 0)
 
 
-def test_sparse():
-    case = ModelCase(
-        lambda: nn.Sequential(nn.Embedding(2000, 8), nn.Linear(8, zoo.VOCABULARY)), zoo.tokens
-    )
+def test_sparse_but_not_for_an_embedding():
+    class Lookups(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(2000, zoo.VOCABULARY)
+            self.linear = nn.Linear(2000, zoo.VOCABULARY)
+
+        def forward(self, ids):
+            return self.table(ids) + self.linear(nn.functional.one_hot(ids, 2000).float())
+
+    case = ModelCase(Lookups, zoo.tokens)
     model = case.new()
     profile(case, model, torch.optim.Adam(model.parameters()))
-    assert only_finding("sparse") == ("info", ("0",), 0)
+    assert only_finding("sparse") == ("info", ("linear",), 0)
 
 
 @pytest.mark.parametrize("waiting_ms", [0, 100])

@@ -53,6 +53,7 @@ def test_it_is_reported_with_its_title_and_a_link_to_its_statistic():
             "advice": "Check their initialisation, or add weight decay.",
             "first_step": 0,
             "time_at_stake": None,
+            "explains": [],
         }
     ]
     assert "warning: Very large weights [large_weights], from step 0\nLayers: 2\n" in cli("report")

@@ -8,7 +8,7 @@ from torch import nn
 
 import gradsift
 from gradsift import advisor
-from gradsift.advisor.analysis.memory import freed_bytes
+from gradsift.advisor.cost.memory import freed_bytes
 from gradsift.profiler.watches import units
 from gradsift.store import locate, read_run
 from tests import zoo

@@ -112,7 +112,7 @@ def failing_in(code):
 
 
 def test_a_bug_in_the_profiler_never_reaches_the_loop(hooks_left, monkeypatch):
-    monkeypatch.setattr("gradsift.profiler.run.ProfileRun._print_summary", lambda *_: None)
+    monkeypatch.setattr("gradsift.profiler.run.print_summary", lambda *_, **__: ())
     monkeypatch.setattr("gradsift.profiler.probes.recurrent_timing._ENOUGH_S", 0)
     # Looking for another profiler walks the whole heap.
     monkeypatch.setattr("gc.get_referrers", lambda _: [])

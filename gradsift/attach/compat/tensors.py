@@ -51,4 +51,4 @@ def is_plain(tensor: Tensor) -> bool:
 def has_storage(tensor: Tensor) -> bool:
     """Whether it is an ordinary dense tensor, whose bytes can be counted."""
     dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return dense and not tensor.is_nested and not torch._is_functional_tensor(tensor)
+    return dense and not tensor.is_nested

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from gradsift.attach.compat import autograd, node_names
+from gradsift.attach.compat.backward import saved_tensors
 from tests.attach.compat.naming import uses
 
 
@@ -227,3 +228,29 @@ def test_a_nodes_two_products_are_computed_in_the_listed_order(name):
     with Products():
         output.backward(torch.ones_like(output))
     assert sizes == [inputs[slot].numel() for slot in node_names.PRODUCT_SLOTS[name]]
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (torch.relu, "ReluBackward0"),
+        (torch.tanh, "TanhBackward0"),
+        (torch.sigmoid, "SigmoidBackward0"),
+    ],
+)
+@uses("_raw")
+def test_an_activations_node_has_its_name_and_saves_its_result(function, name):
+    result = function(leaf(2, 3))
+    assert result.grad_fn.name() == name and name in (node_names.RELU, *node_names.BOUNDED)
+    [saved] = saved_tensors.saved_by(result.grad_fn)
+    assert saved.data_ptr() == result.data_ptr()
+
+
+@uses("LogSoftmaxBackward0", "SoftmaxBackward0", "BinaryCrossEntropyWithLogitsBackward0")
+def test_a_loss_that_takes_logits_has_them_as_its_first_input():
+    softmax, sigmoid = leaf(2, 3).softmax(1), leaf(2).sigmoid()
+    for node in (
+        F.cross_entropy(softmax, torch.tensor([0, 1])).grad_fn.next_functions[0][0],
+        F.binary_cross_entropy_with_logits(sigmoid, torch.ones(2)).grad_fn,
+    ):
+        assert node_names.TAKES_LOGITS[node.name()][1] == node.next_functions[0][0].name()
