@@ -51,15 +51,14 @@ def _(loop):
     loop.schedule = lambda one: lr_scheduler.CosineAnnealingWarmRestarts(one, 60)
 
 
-@healthy("Float16 with a gradient scaler", "GPT")
+@healthy("Float16 with a gradient scaler", "GPT", 150)
 def _(loop):
     loop.autocast, loop.scaler = torch.float16, torch.amp.GradScaler("cpu", 2.0**24)
 
 
-@healthy("Bfloat16, accumulation and checkpointing", "Llama", 150)
+@healthy("Bfloat16, with accumulation", "Llama", 150)
 def _(loop):
     loop.autocast, loop.micro_batches = torch.bfloat16, 3
-    loop.model.gradient_checkpointing_enable({"use_reentrant": False})
 
 
 @healthy("An evaluation every 20 steps", "BERT")

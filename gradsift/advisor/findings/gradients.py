@@ -7,7 +7,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradsift.advisor.analysis.groups import numbered
-from gradsift.advisor.analysis.layers import norms_before_clipping, representative_steps, total_norm
+from gradsift.advisor.analysis.layers import (
+    norms_before_clipping,
+    rate_still_rising,
+    representative_steps,
+    total_norm,
+)
 from gradsift.advisor.analysis.spikes import Spike, spikes
 from gradsift.advisor.findings.check import Observation, check
 from gradsift.advisor.findings.run_statistics import FlaggedLayers, RunStatistics
@@ -142,6 +147,8 @@ def no_gradient(run: RunStatistics) -> Iterator[Observation]:
 
 @check("Gradients that barely change", statistic="cosine")
 def redundant(run: RunStatistics) -> Iterator[Observation]:
+    if rate_still_rising(run.data):  # The weights hardly move yet, so neither do the gradients.
+        return
     if found := run.flagged_by_median(run.series("cosine"), lambda c: c > _SIMILAR_COSINE):
         yield Observation(
             "info",
