@@ -12,7 +12,7 @@ from gradsift.advisor.analysis.layers import (
     rate_still_rising,
     representative_steps,
 )
-from gradsift.advisor.analysis.loss_trend import losses, not_falling
+from gradsift.advisor.analysis.loss_trend import losses
 from gradsift.advisor.findings.check import Observation, check
 from gradsift.advisor.findings.run_statistics import FlaggedLayers, RunStatistics
 
@@ -22,6 +22,8 @@ _ENDED = 0.005
 # A step's change of the weights over their norm. Fine-tunes rightly take far smaller steps.
 _TOO_SMALL, _TOO_SMALL_IF_PRETRAINED = 3e-5, 1e-6
 _USUAL_RATIO = 1e-3
+# A loss that fell by this share of itself shows that the rate is enough to learn something.
+_LEARNT = 0.05
 _PER_EPOCH = (
     "That happens when a schedule's length is in epochs, but `scheduler.step()` is called after "
     "every batch."
@@ -81,11 +83,15 @@ def rate_too_low(run: RunStatistics) -> Iterator[Observation]:
     # A model that has converged, or that gets no gradient, takes small steps at any rate.
     if ratio is None or ratio >= limit or rate > _USUAL_RATIO / 10:
         return
-    flat = not_falling(losses(data))
-    if flat and flat.startswith("The loss is not clearly falling"):
+    values = losses(data)
+    if len(values) < _FEWEST_STEPS:
+        return
+    start, _, end = (float(np.median(part)) for part in np.array_split(values, 3))
+    if start - end < _LEARNT * abs(start):
         yield Observation(
             "warning",
-            f"{flat} At a learning rate of {rate:.2g}, a typical step changes the weights by "
+            f"The loss was {start:.3g} in the first third of the profile, and {end:.3g} in the "
+            f"last. At a learning rate of {rate:.2g}, a typical step changes the weights by "
             f"{ratio:.1g} of their norm. About {_USUAL_RATIO:g} is usual from scratch, and a tenth "
             "of that in a fine-tune.",
             "Raise the optimizer's `lr`, by a factor of ten at a time, until the loss falls.",

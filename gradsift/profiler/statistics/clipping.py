@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from gradsift.attach.compat import shards
 from gradsift.attach.device import tensors
 from gradsift.attach.device.clock import Clock
+from gradsift.attach.device.tensors import Values
 from gradsift.attach.distributed.channel import RankChannel
 from gradsift.attach.hooks.clipping import Clip, ClipWatch
 from gradsift.attach.lifecycle.pending_step import NormsBefore, PendingStep
@@ -36,7 +36,7 @@ class ClipRecorder:
         self._clock = clock
         self._channel = channel
         self._tell = on_clip
-        self._calls: list[tuple[Clip, NormsBefore]] = []
+        self._calls: list[tuple[Clip, list[int], Values | None]] = []
         self._watch = ClipWatch(target, guarded, self._on_clip)
 
     def remove(self) -> None:
@@ -46,33 +46,20 @@ class ClipRecorder:
         self._calls = []
 
     def add_to(self, pending: PendingStep, *, in_backward: bool) -> None:
-        for clip, before in self._calls:
-            pending.clipped.append(before)
-            pending.jobs.append(_job(clip, self._size(clip, pending), partial=in_backward))
+        for clip, numbers, norms in self._calls:
+            size = self._size(clip, pending)
+            pending.clipped.append(_norms_before(clip, size, numbers, norms))
+            pending.jobs.append(_job(clip, size, partial=in_backward))
         self.forget()
 
     def _on_clip(self, clip: Clip) -> None:
         size, limit = self._clock.keep(clip.size), self._clock.keep(clip.limit)
-        kept = clip._replace(size=size, limit=limit, gradients={})
-        self._calls.append((kept, self._norms_before(kept, clip.gradients)))
+        kept, norms = clip._replace(size=size, limit=limit, gradients={}), None
+        # Clipping by a finite norm only scales the gradients, which spares reading them twice.
+        if not self._target.sharded and (self._clock.lags or _factor(kept, float(size)) is None):
+            norms = tensors.norms([*clip.gradients.values()], self._clock, exact=False)
+        self._calls.append((kept, list(clip.gradients), norms))
         self._tell(kept)
-
-    def _norms_before(self, clip: Clip, gradients: dict[int, Tensor]) -> NormsBefore:
-        """Clipping by a finite norm only scales the gradients, which spares reading them twice."""
-        numbers = list(gradients)
-        if self._target.sharded:  # Each rank has a part of the size.
-            return lambda after: {}
-        if self._clock.lags or not self._only_scales(clip):
-            norms = tensors.norms([*gradients.values()], self._clock, exact=False)
-            return lambda after: dict(zip(numbers, norms().tolist(), strict=True))
-        factor = max(1.0, (float(clip.size) + _CLIP_EPSILON) / float(clip.limit))
-        factor = factor if clip.by_norm else 1.0
-        return lambda after: {n: factor * after[n] for n in numbers if n in after}
-
-    @staticmethod
-    def _only_scales(clip: Clip) -> bool:
-        size, limit = float(clip.size), float(clip.limit)
-        return math.isfinite(size) and limit > 0 and (clip.by_norm or size <= limit)
 
     def _size(self, clip: Clip, pending: PendingStep) -> Callable[[], float]:
         channel, order = self._channel, clip.order
@@ -82,6 +69,28 @@ class ClipRecorder:
         counts = math.isinf(order) or any(map(shards.is_first_copy, self._target.parameters))
         sizes = pending.share(lambda: np.where(mine, float(clip.size), 0.0), counts=counts)
         return lambda: float(np.linalg.norm(sizes(), order))
+
+
+def _factor(clip: Clip, size: float) -> float | None:
+    """What the call divides every gradient by. None if it does something else to them."""
+    limit = float(clip.limit)
+    if not math.isfinite(size) or limit <= 0:
+        return None
+    if clip.by_norm:
+        return max(1.0, (size + _CLIP_EPSILON) / limit)
+    return 1.0 if size <= limit else None
+
+
+def _norms_before(
+    clip: Clip, size: Callable[[], float], numbers: list[int], norms: Values | None
+) -> NormsBefore:
+    def before(after: Mapping[int, float]) -> dict[int, float]:
+        if norms is not None:
+            return dict(zip(numbers, norms().tolist(), strict=True))
+        factor = _factor(clip, size())
+        return {} if factor is None else {n: factor * after[n] for n in numbers if n in after}
+
+    return before
 
 
 def _job(clip: Clip, read: Callable[[], float], *, partial: bool) -> Callable[[PendingStep], None]:
