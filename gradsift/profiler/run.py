@@ -33,6 +33,7 @@ from gradsift.profiler.trackers import LogTo, TrackerLog, check_log_to
 from gradsift.profiler.watches import WATCHES
 from gradsift.profiler.watches.base import WatchContext
 from gradsift.profiler.watches.events import EventLog
+from gradsift.profiler.watches.origin.search import OriginSearch
 from gradsift.records import UPDATE_TIMES, Status, StepRecord
 from gradsift.store import Location, Writer
 
@@ -138,8 +139,16 @@ class ProfileRun(Run):
         self._derivatives = DerivativeWatch(target.error_handler, lambda: self._runner.depth > 0)
         self._described_derivatives = False
         self._clips = ClipRecorder(target, self._clock, channel, self._runner.call, self._on_clip)
+        origins = OriginSearch(target, self._clock, probes=probes, may_wait=self._full)
         context = WatchContext(
-            target, self._clock, self._steps, self._plan, EventLog(writer, self._tracker), probes
+            target,
+            self._clock,
+            self._steps,
+            self._plan,
+            EventLog(writer, self._tracker),
+            probes,
+            origins,
+            self._statistics.latest_norms,
         )
         self._watches = [kind(context) for kind in WATCHES] if self._leads else []
         self._losses = LossRecorder(self._clock)

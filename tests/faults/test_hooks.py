@@ -26,6 +26,7 @@ DISPATCH = {
     "FunctionPatch._wrap.<locals>.wrapper",
     "FunctionPatch._wrap.<locals>.tell",
     "UpdateHooks._watch.<locals>.watched",
+    "after_forward.<locals>.forward_and_tell",
     "Run.log",
     *("_on_enter", "_on_leave", "_tell_enter", "_tell_leave", "_hears"),
     *("CompiledCalls._on_entry", "in_extra_pass", "in_another_threads_pass"),

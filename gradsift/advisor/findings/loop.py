@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gradsift.advisor.findings import nonfinite
 from gradsift.advisor.findings.check import Observation, event_check
 from gradsift.records import Event
 
@@ -34,13 +35,18 @@ def clip_before_unscale(event: Event) -> Observation:
 @event_check("The gradient scaler skips most updates", statistic="grad_norm")
 def scaler_skips(event: Event) -> Observation:
     where = f" at {event.line}" if event.line else ""
-    return Observation(
-        "error",
+    skipped = (
         f"The GradScaler skipped {event.numbers['skipped']:.0f} of {event.numbers['attempts']:.0f} "
         f"updates{where}, because their gradients were NaN or infinite. Lowering its factor did "
-        "not help, so the fault is probably in the forward pass or the data.",
-        "Look for inputs or activations above 65504, which is the most that float16 holds. Use "
-        "`torch.autocast(..., dtype=torch.bfloat16)` if the device supports it.",
+        "not help"
+    )
+    if origin := nonfinite.origin_of(event):
+        return Observation("error", f"{skipped}. {origin.evidence}", origin.advice)
+    return Observation(
+        "error",
+        f"{skipped}, so the fault is probably in the forward pass or the data."
+        + nonfinite.why_unknown(event),
+        nonfinite.FLOAT16,
     )
 
 

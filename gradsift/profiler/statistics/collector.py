@@ -132,6 +132,10 @@ class StatisticsCollector:
                 self._share(reading, pending, leads=self._channel.leads)
             pending.jobs.append(lambda done: self._store(reading, done))
 
+    def latest_norms(self) -> Floats:
+        """Between `before_update` and `after_update`: this rank's norms, as they were read."""
+        return np.empty(0) if self._reading is None else self._reading.norms[-1]()
+
     def on_model_changed(self) -> None:
         self._attention = None
 

@@ -14,6 +14,8 @@ from gradsift.attach.lifecycle.step_counter import StepCounter
 from gradsift.attach.model.target import Target
 from gradsift.profiler.plan import Plan
 from gradsift.profiler.watches.events import EventLog
+from gradsift.profiler.watches.origin.search import OriginSearch
+from gradsift.records import Floats
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,16 @@ class WatchContext:
     events: EventLog
     #: Whether extra passes are allowed.
     probes: bool
+    origins: OriginSearch
+    #: The norms of the gradients that the update under way is about to use. It may wait.
+    norms: Callable[[], Floats]
 
 
 class Watch:
-    """Follows the loop on the first rank. It changes nothing, and never waits for a device."""
+    """Follows the loop on the first rank. It changes nothing.
+
+    It never waits for a device, except to find a non-finite value's origin with `detail="full"`.
+    """
 
     def __init__(self, context: WatchContext) -> None:
         self._context = context

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import statistics
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple, SupportsFloat
 
 from torch import Tensor
@@ -17,6 +18,7 @@ from gradsift.attach.hooks.clipping import Clip
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.profiler.watches.base import Watch, WatchContext
 from gradsift.profiler.watches.events import users_line
+from gradsift.profiler.watches.origin.search import Origin
 from gradsift.records import Event
 
 # A scaler that starts at 65536 skips up to 16 updates while it finds its level.
@@ -49,12 +51,16 @@ class ScalerWatch(Watch):
         # The step of each of the latest attempts.
         self._latest: deque[int] = deque(maxlen=_WINDOW)
         self._skipping: tuple[int, str | None] | None = None
+        # Whether one more skipped update would be too many, and where the latest ones went wrong.
+        self._suspect = False
+        self._origin: Origin | None = None
 
-    def on_backward(self, backward: Backward) -> None:
+    def on_backward(self, backward: Backward) -> Callable[[], None] | None:
         self._scale, self._clip = loss_scale(backward.roots[0]) if backward.roots else None, None
         if self._scale is not None and not self._listening:
             self._listening = True
             UNSCALE.listen(self._listener)
+        return self._find_origin if self._suspect and self._origin is None else None
 
     def on_clip(self, clip: Clip) -> None:
         if self._scale is not None and "clip_before_unscale" not in self._events:
@@ -78,20 +84,30 @@ class ScalerWatch(Watch):
         self._scale = None
         if not ours[0]:
             return
+        self._context.origins.recent.forget()  # No update may come to do that.
         self._latest.append(self._step)
         skipped = len(self._latest) - 1 - (self._latest[-1] - self._latest[0])
+        self._suspect = skipped >= _MOST_SKIPPED
+        if self._skipping is None and not self._suspect:
+            self._origin = None
         if self._skipping is None and skipped > _MOST_SKIPPED:
             self._skipping = statistics.mode(self._latest), users_line()
         if skipped > _MOST_SKIPPED:
             self._report_skipping()
         self._attempts += 1
 
+    def _find_origin(self) -> None:
+        origins = self._context.origins
+        why = origins.why_impossible
+        self._origin = Origin.of("unknown", why=why) if why else origins.find()
+
     def _report_skipping(self) -> None:
         if self._skipping is not None:
             step, line = self._skipping
             skipped = self._attempts - (self._step - self._first_step)
             numbers = {"attempts": float(self._attempts), "skipped": float(skipped)}
-            self._events.put(Event("scaler_skips", step, line=line, numbers=numbers))
+            layers, names = self._origin or ((), {})
+            self._events.put(Event("scaler_skips", step, layers, line, numbers, names))
 
     def _judge(self, early: _EarlyClip, pending: PendingStep) -> None:
         scale, limit = float(early.scale), float(early.clip.limit)
