@@ -147,7 +147,8 @@ def no_gradient(run: RunStatistics) -> Iterator[Observation]:
 
 @check("Gradients that barely change", statistic="cosine")
 def redundant(run: RunStatistics) -> Iterator[Observation]:
-    if rate_still_rising(run.data):  # The weights hardly move yet, so neither do the gradients.
+    # In a warm-up the weights hardly move, and a GAN's generator rightly gets a steady signal.
+    if rate_still_rising(run.data) or run.data.model.optimizers > 1:
         return
     if found := run.flagged_by_median(run.series("cosine"), lambda c: c > _SIMILAR_COSINE):
         yield Observation(
