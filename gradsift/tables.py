@@ -223,8 +223,6 @@ def jsonable(value: Any) -> Any:
     """Records as plain data that is valid JSON."""
     if isinstance(value, Policy):
         return to_data(value)
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        value = value._asdict()
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, dict):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -32,7 +32,8 @@ MAGNITUDE_EDGES = np.array([0.0, 0.0, *(float(f"1e{power}") for power in range(-
 MAGNITUDE_BINS = len(MAGNITUDE_EDGES) - 1
 
 
-class Memory(NamedTuple):
+@dataclass(frozen=True)
+class Memory:
     """The bytes of one step's tensors."""
 
     weights: int

@@ -55,7 +55,7 @@ class NormBeforeClipping(NormStatistic):
     labels = Labels(
         title="Norm before clipping",
         description="The L2 norm of the gradient before the loop clipped it. Clipping hides a "
-        "spike, and spreads a NaN to every layer.",
+        "spike, and spreads a NaN to every layer. It is measured only in a loop that clips.",
         unit="L2 norm",
     )
 

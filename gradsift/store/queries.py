@@ -156,7 +156,7 @@ def _read(connection: sa.Connection, info: RunInfo, known: RunData | None) -> Ru
     by_module = (*TIMINGS, *HEADS, *ACTIVATIONS, DEAD_AFTER, SATURATED_AFTER, FP16_RANGE)
     series |= dict.fromkeys(by_module, Series.empty(len(model.modules)))
     series[SAVED_ABOVE] = Series.empty(len(model.parameters))
-    series[MEMORY] = Series.empty(len(Memory._fields))
+    series[MEMORY] = Series.empty(len(dataclasses.fields(Memory)))
     series[UPDATE_TIMES] = Series.empty(len(model.optimizer_names))
     series["histogram"] = Series.empty(len(model.parameters) * MAGNITUDE_BINS)
     series |= dict.fromkeys((LOSS, FORWARD_PASS), Series.empty(1))

@@ -39,7 +39,7 @@ def zoo_db(runs_db, tmp_path_factory):
     optimizer = torch.optim.SGD(model.parameters())
     with gradsift.profile(layers, optimizer, db=db, name=HOSTILE[0]) as run:
         for step in range(25):
-            loss = model(torch.ones(2)).sum() * (math.nan if step == 20 else 1)
+            loss = model(torch.ones(2)).sum() * (math.nan if step >= 20 else 1)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -72,7 +72,11 @@ def test_every_statistic_draws_in_execution_order_and_marks_its_threshold(cache)
     model = cache.read(1).model
     for statistic in STATISTICS:
         address = f"/runs/1/redundancy?statistic={statistic.name}"
-        shades, _, *bars = charts(cache, address)["heat-map"]["data"]
+        figure = charts(cache, address)["heat-map"]
+        if statistic.name == "grad_norm_before_clip":  # This run does not clip.
+            assert "has not been measured" in figure["layout"]["annotations"][0]["text"]
+            continue
+        shades, _, *bars = figure["data"]
         assert tuple(shades["y"]) == model.layers
         assert None not in [row[-1] for row in shades["z"]]
         marked = any("◂" in text for text in shades["colorbar"]["ticktext"])
@@ -96,7 +100,7 @@ def test_a_group_has_the_norm_of_its_members(cache):
 @pytest.mark.parametrize("by_phase", [True, False])
 def test_the_icicle_adds_up(cache, by_phase):
     times = cache.get(4).module_times
-    [trace] = costs.icicle(times, "ResNet", by_phase=by_phase)["data"]
+    [trace] = costs.icicle(times, "ResNet", 100.0, by_phase=by_phase)["data"]
     whole = sum(t.forward + t.input_grad + t.weight_grad + t.optimizer for t in times.values())
     assert trace["values"][0] == pytest.approx(whole)
     for box, value in zip(trace["ids"], trace["values"], strict=True):

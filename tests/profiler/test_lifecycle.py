@@ -228,8 +228,8 @@ def test_bad_arguments_are_refused_before_anything_is_written(options, message, 
 
 
 def test_a_long_profile_is_not_read_back_into_the_training_process(monkeypatch, capsys):
-    monkeypatch.setattr("gradsift.profiler.run._USUAL_STEPS", 3)
-    monkeypatch.setattr("gradsift.profiler.run._MOST_SUMMED_UP", 20)
+    monkeypatch.setattr("gradsift.profiler.closing.DETAILED_STEPS", 3)
+    monkeypatch.setattr("gradsift.profiler.closing._MOST_SUMMED_UP", 20)
     for steps, pointed in [(3, False), (4, True)]:
         case, model, optimizer = zoo.start("mlp")
         with gradsift.profile(model, optimizer):
@@ -239,7 +239,7 @@ def test_a_long_profile_is_not_read_back_into_the_training_process(monkeypatch, 
         assert ("gradsift report" in said, "Too few steps" in said) == (pointed, not pointed)
 
 
-@pytest.mark.parametrize("place", ["advisor.report", "profiler.run.read_run"])
+@pytest.mark.parametrize("place", ["advisor.report", "profiler.closing.read_run"])
 def test_a_summary_that_fails_is_one_warning_that_says_how_to_see_the_run(place, monkeypatch):
     monkeypatch.setattr(f"gradsift.{place}", boom)
     case, model, optimizer = zoo.start("mlp")

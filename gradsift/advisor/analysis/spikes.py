@@ -29,7 +29,8 @@ _LEADING_RISE, _LEADING_NORM = 0.3, 0.1
 _MOST_LEADERS = 10
 
 
-class Jump(NamedTuple):
+@dataclass(frozen=True)
+class Jump:
     """How far one quantity rose."""
 
     usual: float

@@ -5,6 +5,7 @@ The graph shows `F.relu` as well as `nn.ReLU`, which module hooks do not.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -89,7 +90,8 @@ class SavedTensorReader:
         done.row("saved_bytes", width).set(modules, [self._by_module[one] for one in modules])
         above = self._by_parameter
         done.row(SAVED_ABOVE, len(self._target.parameters)).set([*above], [*above.values()])
-        done.row(MEMORY, len(memory)).set([*range(len(memory))], memory)
+        sizes = dataclasses.astuple(memory)
+        done.row(MEMORY, len(sizes)).set([*range(len(sizes))], sizes)
         for (name, layer), shares in self._shares.items():
             done.row(name, width).set(layer, min(float(share()[0]) for share in shares))
 
