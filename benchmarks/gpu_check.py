@@ -70,7 +70,7 @@ class Bench:
 
 def overhead(bench, recipe):
     """The bare loop is timed before and after, which shows drift and anything left attached."""
-    part = bench.steps_in(25, recipe, 1000) // PARTS_OF_A_RUN
+    part = bench.steps_in(12, recipe, 1000) // PARTS_OF_A_RUN
     bare, watched = (bench.training(recipe, 2 * PARTS_OF_A_RUN * part) for _ in range(2))
     bench.seconds(bare, 3)
     before = [bench.seconds(bare, part // 2) / (part // 2) for _ in range(PARTS_OF_A_RUN)]
