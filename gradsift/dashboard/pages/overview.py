@@ -94,8 +94,9 @@ def _loss_card(builder: PageBuilder, run: CachedRun) -> html.Section:
         "Loss",
         builder.chart("loss", figure),
         hint(
-            "These are the values that the loop logged. A long run shows the highest and lowest of "
-            "each stretch of steps. Red bands mark NaN or infinite values."
+            "These are the values that the loop logged, or else those that it called backward() "
+            "on. A long run shows the highest and lowest of each stretch of steps. Red bands mark "
+            "NaN or infinite values."
         ),
         controls=[select],
     )
