@@ -138,9 +138,11 @@ def vit():
     )
 
 
+#: Version 5 renamed the modules of ViT.
+TRANSFORMERS_4 = metadata.version("transformers").startswith("4.")
 _VIT_BRANCHES = (
     ("vit.encoder.layer", "attention.output.dense", "output.dense")
-    if metadata.version("transformers").startswith("4.")
+    if TRANSFORMERS_4
     else ("vit.layers", "attention.o_proj", "mlp.fc2")
 )
 

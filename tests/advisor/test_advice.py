@@ -39,8 +39,9 @@ def profiled(model_case, model, optimizer, steps=30, **options):
 
 @pytest.fixture(scope="module")
 def pretrained():
-    model = DEEP.new()
-    zoo.train(DEEP, model, torch.optim.Adam(model.parameters(), 2e-2), 300)
+    # In float32, or with more steps, rounding would lead each processor to other weights.
+    model = DEEP.new().double()
+    zoo.train(DEEP, model, torch.optim.Adam(model.parameters(), 3e-2), 80)
     return model.state_dict()
 
 
@@ -96,6 +97,8 @@ def test_a_branch_is_dropped_while_it_is_quiet_and_kept_when_it_is_loud(runs_db)
 
 @pytest.mark.parametrize("name", [name for name in ZOO if name not in ("gru", "lstm")])
 def test_a_bolder_goal_saves_no_less_and_every_policy_applies(name):
+    if name == "vit" and zoo.TRANSFORMERS_4:
+        pytest.skip("The recorded timings have the module names of Transformers 5.")
     data = as_a_real_run(profiled(*zoo.start(name), probes=False))
     advice = [advisor.recommend(data, 300, goal) for goal in GOALS]
     saved = [one.policy.predicted.time_saved for one in advice]

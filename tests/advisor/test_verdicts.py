@@ -74,8 +74,8 @@ def test_how_often_three_seeds_say_pays(lead, least, most, trials):
 def test_the_t_distribution_is_the_integral_of_its_density(degrees):
     scale = math.gamma((degrees + 1) / 2) / math.gamma(degrees / 2) / math.sqrt(degrees * math.pi)
     for t in (0.3, 2.0, 8.0):
-        x = np.linspace(0, t, 20_001)
-        inside = np.trapezoid(scale * (1 + x**2 / degrees) ** (-(degrees + 1) / 2), x)
+        middles = t * (np.arange(20_000) + 0.5) / 20_000
+        inside = t * np.mean(scale * (1 + middles**2 / degrees) ** (-(degrees + 1) / 2))
         assert t_tail(t, degrees) == pytest.approx(0.5 - inside, abs=1e-7)
 
 

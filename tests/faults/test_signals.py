@@ -76,8 +76,8 @@ libc = ctypes.CDLL(None)
 libc.signal(int(signal.SIGTERM), libc.getpid)
 before = handlers()
 import gradsift
-for module in pkgutil.walk_packages(gradsift.__path__, "gradsift."):
-    if module.name.startswith(("gradsift.dashboard", "gradsift.cli")):
+for package in map(importlib.import_module, ("gradsift.cli", "gradsift.dashboard")):
+    for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
         importlib.import_module(module.name)
         assert handlers() == before, module.name
 gradsift.dashboard.server.create_app(pathlib.Path("runs.db"))

@@ -97,7 +97,9 @@ QUERIES = {
     "gpt2": ("transformer.h.0.attn", 2, lambda a: a.c_attn.weight.grad.T[:16]),
     "llama": ("model.layers.0.self_attn", 2, lambda a: a.q_proj.weight.grad),
     "bert": ("bert.encoder.layer.0.attention.self", 2, lambda a: a.query.weight.grad),
-    "vit": ("vit.layers.0.attention", 2, lambda a: a.q_proj.weight.grad),
+    "vit": ("vit.encoder.layer.0.attention.attention", 2, lambda a: a.query.weight.grad)
+    if zoo.TRANSFORMERS_4
+    else ("vit.layers.0.attention", 2, lambda a: a.q_proj.weight.grad),
     "neox": (
         "gpt_neox.layers.0.attention",
         2,
