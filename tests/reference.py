@@ -83,7 +83,7 @@ def by_step_and_parameter(stored):
     return stored.frame("gradients").set_index(["step", "parameter"]).sort_index()
 
 
-def assert_matches(stored, reference, rtol=1e-5, leaving_out=()):
+def assert_matches(stored, reference, rtol=1e-5, leaving_out=(), atol=0.0):
     ours, theirs = (
         frame[~frame.index.get_level_values("parameter").str.endswith(leaving_out)]
         for frame in (by_step_and_parameter(stored), reference.frame().drop(columns="size"))
@@ -96,7 +96,7 @@ def assert_matches(stored, reference, rtol=1e-5, leaving_out=()):
             "snr": 1e-9,
             "loss_decrease": 1e-7 * theirs[column].abs().max(),
         }.get(column, 0)
-        np.testing.assert_allclose(ours[column], theirs[column], rtol, slack, err_msg=column)
+        np.testing.assert_allclose(ours[column], theirs[column], rtol, slack + atol, err_msg=column)
 
 
 def everything(model, *optimizers):

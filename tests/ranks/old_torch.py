@@ -6,6 +6,8 @@ import torch
 
 #: Whether this torch needs no help. The others also cannot average over gloo, except in float64.
 SHARDS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")
+#: Unwatched, their float64 training differs from one process's by the rounding of float32.
+SHARDING_ERROR = 0.0 if SHARDS_ON_CPU else 1e-5
 
 
 def allow_fsdp2_on_cpu():

@@ -17,6 +17,7 @@ from gradsift.dashboard.ui.links import Links
 from gradsift.store import list_runs, read_run
 from tests.ranks import scenarios
 from tests.ranks.launch import ROOT, torchrun
+from tests.ranks.old_torch import SHARDING_ERROR
 from tests.reference import Reference, assert_matches
 
 MASKS = ("freeze", "freeze with flags", "periodic", "stale", "magnitude", "fisher", "branch_drop")
@@ -82,7 +83,8 @@ def test_a_profile_is_one_run_with_the_whole_batchs_statistics(job_of, engine, d
             frames = [f[~f.parameter.str.endswith("qkv.bias")].reset_index() for f in frames]
             frames = [frame.drop(columns="index") for frame in frames]
         assert len(frames[0])
-        pd.testing.assert_frame_equal(*frames, rtol=1e-6, atol=1e-12)
+        atol = 1e-12 + (0 if engine.startswith("DDP") else SHARDING_ERROR)
+        pd.testing.assert_frame_equal(*frames, rtol=1e-6, atol=atol)
     assert_same("steps", job.db, "one.db", ["step", "lr", "clipped", "norm_before_clip"])
     assert {step.clipped for step in data.steps} == {True, False}
     alone = read_run(Path("one.db").absolute())
@@ -103,7 +105,7 @@ def test_sharded_statistics_match_a_float64_reference(job_of):
 
     scenarios.train(model, optimizer, micro=2, before=before, after=reference.updated)
     stored = gradsift.load(job_of(scenarios.profiled, "FSDP2", "full", 2).db)
-    assert_matches(stored, reference, leaving_out="qkv.bias")
+    assert_matches(stored, reference, leaving_out="qkv.bias", atol=SHARDING_ERROR)
 
 
 def test_each_ranks_reading_of_a_cut_tensor_adds_up_to_the_whole(job_of):
