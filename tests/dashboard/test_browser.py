@@ -275,7 +275,9 @@ def test_the_offline_report(browser, zoo_db, run):
     page.on("request", lambda one: one.url.startswith((address, "data:")) or faults.append(one.url))
     page.goto(address)
     expect(page.locator("h1")).to_have_text(gradsift.load(zoo_db, run=run).name)
-    expect(page.locator(".chart:not(:has(.main-svg)), img, a, button.button")).to_have_count(0)
+    links = "a:not(.modebar-btn)"  # In Plotly 6.0, a chart's own buttons are anchors.
+    unwanted = f".chart:not(:has(.main-svg)), img, {links}, button.button"
+    expect(page.locator(unwanted)).to_have_count(0)
     expect(page.locator(".yaml")).to_contain_text("format: 1")
     if run != "3":
         expect(page.locator(".chart.heat-map .hm image").first).to_be_attached()
