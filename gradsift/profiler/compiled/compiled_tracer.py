@@ -17,7 +17,7 @@ from gradsift.profiler.compiled.extra_pass import ExtraPasses, why_impossible
 from gradsift.profiler.plan import Tracing
 from gradsift.profiler.timing.products import ProductTimes
 from gradsift.profiler.timing.timed_step import TimedStep
-from gradsift.profiler.timing.typical_step import StepTimes, TypicalStep, hidden_ms
+from gradsift.profiler.timing.typical_step import TypicalStep, step_times
 from gradsift.records import Model
 
 # An extra pass costs more than a step, so after the first two, only one timed step in four has one.
@@ -115,13 +115,7 @@ class CompiledTracer:
         passes = step.store(pending, ProductTimes())
         # Where the device lags, only the extra passes are sure to have cost it time.
         own = step.extra_s() if self._clock.lags else pending.overhead_s
-        parts = StepTimes(
-            step_ms=1e3 * (pending.wall_s() - own),
-            optimizer_ms=1e3 * pending.optimizer_s(),
-            reading_ms=1e3 * pending.reading_s,
-            clipping_ms=1e3 * step.between_s() if "clipped" in pending.columns else 0.0,
-            hidden_ms=hidden_ms(self._target, passes, pending),
-        )
+        parts = step_times(self._target, passes, pending, own, step.between_s)
         if parts.step_ms > 0 and typical is self.typical:
             # The eager pass says nothing of whether the compiled one keeps a device busy.
             waits = 2 * sum(one.host_bound for one in typical.untraced) > len(typical.untraced)

@@ -20,7 +20,7 @@ from gradsift.profiler.plan import Tracing
 from gradsift.profiler.timing.launches import LaunchWatch
 from gradsift.profiler.timing.products import ProductTimes
 from gradsift.profiler.timing.timed_step import TimedStep
-from gradsift.profiler.timing.typical_step import StepTimes, TypicalStep, hidden_ms
+from gradsift.profiler.timing.typical_step import TypicalStep, step_times
 from gradsift.records import Model
 
 _UNTIMED = (
@@ -202,13 +202,7 @@ class StepTracer:
         # Our time on the host costs nothing while the device has work.
         on_device = self._clock.lags and not timed.host_bound
         own = timed.reading_s(pending) if on_device else pending.overhead_s
-        parts = StepTimes(
-            step_ms=1e3 * (pending.wall_s() - own),
-            optimizer_ms=1e3 * pending.optimizer_s(),
-            reading_ms=1e3 * pending.reading_s,
-            clipping_ms=1e3 * timed.between_s() if "clipped" in pending.columns else 0.0,
-            hidden_ms=hidden_ms(self._target, passes, pending),
-        )
+        parts = step_times(self._target, passes, pending, own, timed.between_s)
         if parts.step_ms > 0 and typical is self._typical:
             typical.add(passes, timed.effects.found(), parts, host_bound=timed.host_bound)
             self._writer.put(typical.graph(on_cpu=self._target.anchor.is_cpu))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import statistics
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -154,7 +154,24 @@ class TypicalStep:
                 )
 
 
-def hidden_ms(target: Target, passes: list[TimedPass], pending: PendingStep) -> float:
+def step_times(
+    target: Target,
+    passes: list[TimedPass],
+    pending: PendingStep,
+    own_s: float,
+    between_s: Callable[[], float],
+) -> StepTimes:
+    """`own_s` is what gradsift cost the step, and `between_s` runs from backward to the update."""
+    return StepTimes(
+        step_ms=1e3 * (pending.wall_s() - own_s),
+        optimizer_ms=1e3 * pending.optimizer_s(),
+        reading_ms=1e3 * pending.reading_s,
+        clipping_ms=1e3 * between_s() if "clipped" in pending.columns else 0.0,
+        hidden_ms=_hidden_ms(target, passes, pending),
+    )
+
+
+def _hidden_ms(target: Target, passes: list[TimedPass], pending: PendingStep) -> float:
     """An estimate: DDP waits for its last bucket, and sends the rest beside the last pass."""
     parallelism = target.parallelism
     if parallelism is None or parallelism.engine != "DDP":
