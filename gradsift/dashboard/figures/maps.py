@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from gradsift.advisor.cost.preview import SkipMap
 from gradsift.dashboard.figures import base, thinning
 from gradsift.dashboard.figures.base import Figure, numbers
 from gradsift.records import MAGNITUDE_BINS, MAGNITUDE_EDGES, Floats, Integers, Series, label
@@ -163,26 +162,6 @@ def _shades(values: Floats, labels: Labels) -> dict[str, Any]:
         "colorbar": colour_bar(labels.unit, tickvals=list(ticks), ticktext=list(ticks.values())),
         "hovertemplate": f"%{{y}}<br>near step %{{x:.0f}}: {value}<extra></extra>",
     }
-
-
-def skip_map(skips: SkipMap, links: Mapping[str, str]) -> Figure:
-    if not skips.layers:
-        return base.empty("Nothing is skipped.")
-    rows, shown = merged_rows(skips.layers)
-    row_names = [base.text(name) for name in shown]
-    trace = {
-        "type": "heatmap",
-        "x": skips.edges,
-        "y": row_names,
-        "z": numbers(np.maximum.reduceat(skips.shares, rows), 2),
-        "zmin": 0,
-        "zmax": 1,
-        "ygap": int(len(shown) <= 60),
-        "colorscale": SHARES,
-        "colorbar": colour_bar("steps skipped", tickformat=".0%", len=140),
-        "hovertemplate": "%{y}<br>near step %{x:,.0f}: in %{z:.0%} of steps<extra></extra>",
-    }
-    return heat_map([trace], shown, "skips", row_links(skips.layers, links), 420)
 
 
 def distribution(series: Series, sizes: Mapping[int, int]) -> Figure:

@@ -11,7 +11,8 @@ from gradsift import api
 from gradsift.advisor import Comparison
 from gradsift.advisor.comparison.outcomes import Outcome, applied_policy, curves, final_in_words
 from gradsift.advisor.cost.preview import skipped
-from gradsift.dashboard.figures import base, costs, lines, maps
+from gradsift.dashboard.figures import base, costs, lines
+from gradsift.dashboard.figures.skips import skip_map
 from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.page_builder import PageBuilder
@@ -132,7 +133,7 @@ def draw(builder: PageBuilder, cache: RunCache) -> list[Any]:
         ),
         card(
             "What was really skipped",
-            builder.chart("skip-map", maps.skip_map(skipped(runs[1].data), {})),
+            builder.chart("skip-map", skip_map(skipped(runs[1].data), {})),
             hint("The run with the policy recorded this. Deeper blue means skipped more often."),
         ),
     ]

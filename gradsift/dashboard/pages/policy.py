@@ -12,7 +12,8 @@ from dash import html
 from gradsift.advisor.cost.preview import Preview, preview, skipped
 from gradsift.advisor.cost.pricing import ANY_LENGTH
 from gradsift.advisor.recommendation.candidates import GoalName
-from gradsift.dashboard.figures import base, maps
+from gradsift.dashboard.figures import base
+from gradsift.dashboard.figures.skips import skip_map
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.page_builder import PageBuilder
@@ -54,9 +55,7 @@ def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
         name: builder.links.layer(run.info.id, name)
         for name in (found.skips.layers if found else ())
     }
-    figure = (
-        maps.skip_map(found.skips, links) if found else base.empty("Fix the policy to see this.")
-    )
+    figure = skip_map(found.skips, links) if found else base.empty("Fix the policy to see this.")
     results = widgets.row(
         builder.text("outcome", *_outcome(policy, start, found, warnings), kind="card answer"),
         card(
@@ -157,7 +156,7 @@ def _applied(builder: PageBuilder, run: CachedRun) -> list[Any]:
         widgets.row(
             card(
                 "What was skipped when",
-                builder.chart("skip-map", maps.skip_map(skipped(run.data), {})),
+                builder.chart("skip-map", skip_map(skipped(run.data), {})),
                 builder.text("held", widgets.bullets(held)),
                 hint("The run recorded this. Deeper blue means skipped more often."),
             ),
