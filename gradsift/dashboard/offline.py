@@ -28,12 +28,12 @@ _DRAW = """for (const place of document.querySelectorAll("[data-figure]")) {
 
 
 def report(data: RunData) -> str:
-    run, builder = CachedRun(data), PageBuilder({}, Links(), offline=True)
+    run, builder = CachedRun(data), PageBuilder({}, Links())
     content: list[Any] = [html.Div(widgets.run_title(data.info), className="run-title")]
     for page in RUN_PAGES.values():
         if page.offline and data.info.kind in page.kinds:
             content += [html.H2(page.title, className="headline"), *page.draw(builder, run)]
-    style = (_ASSETS / "style.css").read_text("utf-8")
+    style = "".join(path.read_text("utf-8") for path in sorted(_ASSETS.glob("*.css")))
     slots = {
         "metas": _METAS,
         "title": escape(f"{data.info.name} · gradsift"),

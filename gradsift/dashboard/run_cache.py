@@ -18,8 +18,8 @@ from gradsift.policy import Policy
 from gradsift.records import RunData, RunInfo
 from gradsift.store import Database, catalogue, pick, read_run
 
-# Enough for a trial of three seeds.
-_MAX_CACHED_RUNS = 9
+# Enough for a trial of five seeds.
+_MAX_CACHED_RUNS = 15
 
 
 class CachedRun:

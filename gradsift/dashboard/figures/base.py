@@ -17,7 +17,11 @@ Figure = dict[str, Any]
 CONFIG: Any = {
     "displaylogo": False,
     "showSendToCloud": False,
-    "modeBarButtonsToRemove": ["select2d", "lasso2d", "autoScale2d"],
+    "modeBarButtonsToRemove": ["select2d", "lasso2d", "resetScale2d"],
+    # A reset would go back to the zoom that the page opened with.
+    "doubleClick": "autosize",
+    # They would cover the axes' labels, which are links.
+    "showAxisDragHandles": False,
 }
 # After Okabe and Ito, whose colours colour-blind readers can tell apart. They suit both themes.
 BLUE, SKY, ORANGE, GREEN, PINK, RUST = (
@@ -70,12 +74,17 @@ def axis(title: str | None = None, **options: Any) -> dict[str, Any]:
     }
 
 
-def scale(values: ArrayLike, *, ratios: bool = False) -> dict[str, Any]:
-    """Logarithmic from two decades, or one for `ratios`. Never with a zero, which would vanish."""
+def scale(values: ArrayLike, *, ratios: bool = False, log: bool | None = None) -> dict[str, Any]:
+    """Unless `log` says: logarithmic from two decades, or one for `ratios`, if no value is lost."""
     finite = np.asarray(values, dtype=float)[np.isfinite(values)]
-    decades = np.ptp(np.log10(finite)) if len(finite) and finite.min() > 0 else 0
-    if decades < (1 if ratios else 2):
+    positive = finite[finite > 0]
+    decades = np.ptp(np.log10(positive)) if len(positive) else 0
+    if log is None:
+        log = len(positive) == len(finite) and decades >= (1 if ratios else 2)
+    if not log:
         return {"type": "linear", "nticks": 6}
+    if decades < 1:  # Plotly's own ticks, as the range may hold no 1, 2 or 5.
+        return {"type": "log"}
     ticks = "D2" if decades < 2 else 1 + int(decades // 6)
     return {"type": "log", "dtick": ticks, "minorloglabels": "complete"}
 

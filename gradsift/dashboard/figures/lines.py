@@ -10,6 +10,7 @@ import numpy as np
 
 from gradsift.dashboard.figures import base, thinning
 from gradsift.dashboard.figures.base import Figure, numbers
+from gradsift.dashboard.figures.thinning import Span
 from gradsift.records import Floats, Integers
 from gradsift.statistics.labels import Labels
 
@@ -27,6 +28,11 @@ class Line(NamedTuple):
     #: What to draw it against, if not its steps.
     seconds: Floats | None = None
     faint: bool = False
+
+    def within(self, span: Span | None) -> Line:
+        rows = thinning.within(self.steps if self.seconds is None else self.seconds, span)
+        seconds = None if self.seconds is None else self.seconds[rows]
+        return self._replace(steps=self.steps[rows], values=self.values[rows], seconds=seconds)
 
 
 def _drawn(line: Line, most: int, panel: str = "") -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -67,8 +73,8 @@ def _drawn(line: Line, most: int, panel: str = "") -> tuple[dict[str, Any], list
     return trace, bands
 
 
-def _scale(lines: Sequence[Line]) -> dict[str, Any]:
-    return base.scale(np.concatenate([line.values for line in lines]))
+def _scale(lines: Sequence[Line], log: bool | None = None) -> dict[str, Any]:
+    return base.scale(np.concatenate([line.values for line in lines]), log=log)
 
 
 def curves(
@@ -77,8 +83,12 @@ def curves(
     y_title: str,
     target: float | None = None,
     height: int = 300,
+    *,
+    span: Span | None = None,
+    log: bool | None = None,
 ) -> Figure:
-    drawn = [_drawn(line, _MOST_POINTS) for line in lines]
+    """Only `span` is drawn, in as much detail as the whole. `log` overrides the choice of scale."""
+    drawn = [_drawn(line.within(span), _MOST_POINTS) for line in lines]
     shapes = [band for _, bands in drawn for band in bands]
     if target is not None:
         shapes.append(base.dashed_line("y", target, "target"))
@@ -88,12 +98,14 @@ def curves(
         (y_title, x_title),
         showlegend=len(lines) > 1,
         xaxis=base.axis(x_title),
-        yaxis=base.axis(base.short(y_title), **_scale(lines)),
+        yaxis=base.axis(base.short(y_title), **_scale(lines, log)),
         shapes=shapes,
     )
 
 
-def panels(shown: Mapping[Labels, Sequence[Line]], zoom_key: str) -> Figure:
+def panels(
+    shown: Mapping[Labels, Sequence[Line]], zoom_key: str, span: Span | None = None
+) -> Figure:
     """A small chart for each statistic. They zoom together."""
     if not shown:
         return base.empty("Nothing has been measured for this module.")
@@ -138,7 +150,7 @@ def panels(shown: Mapping[Labels, Sequence[Line]], zoom_key: str) -> Figure:
                 base.dashed_line(f"y{panel}", threshold.value, threshold.meaning, under=under)
             )
         for line in lines:
-            trace, bands = _drawn(line, _MOST_IN_PANEL, panel)
+            trace, bands = _drawn(line.within(span), _MOST_IN_PANEL, panel)
             traces.append(trace | {"showlegend": line.name not in named})
             named.add(line.name)
             layout["shapes"] += bands

@@ -6,6 +6,17 @@ import numpy as np
 
 from gradsift.records import Flags, Floats, Integers
 
+#: The two ends of a range of an axis.
+Span = tuple[float, float]
+
+
+def within(x: Integers | Floats, span: Span | None) -> slice:
+    """The rows of a rising `x` in a zoomed range, and one on each side, to draw to the edges."""
+    if span is None:
+        return slice(None)
+    first, last = np.searchsorted(x, span[0], "left"), np.searchsorted(x, span[1], "right")
+    return slice(max(0, int(first) - 1), int(last) + 1)
+
 
 def bins(steps: Integers, most: int) -> Integers:
     """The first row of each bin. Widths are powers of two, so a growing run keeps its bins."""

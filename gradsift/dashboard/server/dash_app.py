@@ -26,7 +26,7 @@ from dash.exceptions import PreventUpdate
 
 from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.server import patches, router
-from gradsift.dashboard.ui.links import Links
+from gradsift.dashboard.ui.links import RUN_WIDE, Links
 from gradsift.dashboard.ui.page_builder import PARTS
 from gradsift.policy.file.limits import MAX_SIZE
 
@@ -118,6 +118,7 @@ def create_dash(cache: RunCache, links: Links) -> Dash:
             "address": address,
             "href": rendered.href,
             "title": rendered.title,
+            "run_wide": RUN_WIDE,
             "key": key,
             "outline": rendered.outline,
             "controls": shown["controls"] if same_layout else rendered.builder.controls,
@@ -142,5 +143,6 @@ def create_dash(cache: RunCache, links: Links) -> Dash:
         State("shown", "data"),
     )
     in_browser("follow", Input({"chart": ALL}, "clickData"), State({"chart": ALL}, "figure"))
+    in_browser("zoom", Input({"chart": ALL}, "relayoutData"))
     in_browser("pick", Input({"grid": ALL}, "selectedRows"))
     return app

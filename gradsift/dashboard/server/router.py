@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
@@ -30,7 +31,8 @@ class RenderedPage:
     @property
     def outline(self) -> list[Any]:
         """Two renderings with the same outline differ only in parts that can be patched."""
-        return [self.title, *map(list, self.builder.parts), *self.builder.controls]
+        builder = self.builder
+        return [self.title, *map(list, builder.parts), *builder.controls, repr(builder.redraw_on)]
 
 
 def draw(cache: RunCache, links: Links, href: str, *, again: bool = False) -> RenderedPage:
@@ -38,7 +40,7 @@ def draw(cache: RunCache, links: Links, href: str, *, again: bool = False) -> Re
     path = [unquote(part) for part in address.path.removeprefix(links.root).split("/") if part]
     query = dict(parse_qsl(address.query, keep_blank_values=True))
     query.pop("token", None)
-    builder = PageBuilder(query, links)
+    builder = PageBuilder(query, links, cache.db)
     builder.is_refresh = again
     try:
         title, where, content = _page(cache, builder, path)
@@ -54,14 +56,15 @@ def draw(cache: RunCache, links: Links, href: str, *, again: bool = False) -> Re
             "damaged. The terminal that serves the dashboard has the details."
         )
     title = "Not found" if isinstance(problem, UnknownRunError) else "Nothing to show"
-    builder = PageBuilder(query, links)
+    builder = PageBuilder(query, links, cache.db)
     back = builder.link("See all runs", links.to("runs"), "button")
     content = [widgets.message(title, str(problem), back, kind="problem")]
     return RenderedPage(title, _with_query(address.path, query), content, builder)
 
 
-def _with_query(path: str, query: dict[str, str]) -> str:
-    return f"{path}?{urlencode(query)}" if query else path
+def _with_query(path: str, query: Mapping[str, str | None]) -> str:
+    given = {name: value for name, value in query.items() if value is not None}
+    return f"{path}?{urlencode(given)}" if given else path
 
 
 def _page(cache: RunCache, builder: PageBuilder, path: list[str]) -> tuple[str, str, list[Any]]:

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from urllib.parse import urlencode
 
+#: Controls whose value holds for a whole run. A link to another of its pages takes them along.
+RUN_WIDE = ("cosine",)
+
 
 @dataclass(frozen=True)
 class Links:
@@ -21,5 +24,5 @@ class Links:
     def run(self, run: int, page: str = "", **query: object) -> str:
         return self.to("runs", run, page, **query)
 
-    def layer(self, run: int, name: str) -> str:
-        return self.run(run, "layer", name=name)
+    def layer(self, run: int, name: str, **query: object) -> str:
+        return self.run(run, "layer", name=name, **query)

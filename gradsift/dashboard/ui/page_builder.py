@@ -10,13 +10,17 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
+from urllib.parse import urlencode
 
 import dash_ag_grid as dag
 import dash_mantine_components as dmc
 from dash import dcc, html
 
 from gradsift.dashboard.figures.base import CONFIG, Figure
+from gradsift.dashboard.figures.thinning import Span
+from gradsift.dashboard.ui import zoom
 from gradsift.dashboard.ui.links import Links
+from gradsift.store import Database
 
 #: For each kind of part, the property that holds its content.
 PARTS = {"chart": "figure", "text": "children", "grid": "rowData", "choices": "data"}
@@ -30,11 +34,12 @@ class PageBuilder:
     It records the parts that can change, so that a refresh sends only those.
     """
 
-    def __init__(self, query: Mapping[str, str], links: Links, *, offline: bool = False) -> None:
+    def __init__(self, query: Mapping[str, str], links: Links, db: Database | None = None) -> None:
         self.query = dict(query)
         self.links = links
+        self.db = db
         #: For a file with no server behind it, which has no controls and no links.
-        self.offline = offline
+        self.offline = db is None
         #: Whether the browser should keep refreshing the page.
         self.live = False
         #: Whether the browser already shows this page.
@@ -44,11 +49,29 @@ class PageBuilder:
         self.parts: dict[tuple[str, str], Any] = {}
         #: Each control's value.
         self.controls: dict[str, Any] = {}
-        #: Query parameters to add to the address, so that a reload shows the same.
-        self.added_query: dict[str, str] = {}
+        #: Query parameters to add to the address, so that a reload shows the same. None
+        #: removes one.
+        self.added_query: dict[str, str | None] = {}
+        #: When one of these changes, the page is laid out afresh, so controls show new defaults.
+        self.redraw_on: list[Any] = []
+        self._fetched_by_zoom: set[str] = set()
+
+    def zoom(self, chart: str) -> Span | None:
+        """The range of its x axis that a chart is zoomed in on, for drawing that in detail.
+
+        A chart that asks for this keeps the range when a control changes what it shows.
+        """
+        self._fetched_by_zoom.add(chart)
+        span = zoom.ranges(self.query, chart).get("x")
+        return span and (min(span), max(span))
 
     def chart(self, name: str, figure: Figure) -> dcc.Graph:
-        self.parts["chart", name] = figure
+        spans, content = zoom.ranges(self.query, name), zoom.content_key(figure)
+        if self.query.get(f"zoom.{name}.of", content) != content:
+            stale = spans.keys() - ({"x"} if name in self._fetched_by_zoom else set())
+            self.added_query |= {f"zoom.{name}.{axis}": None for axis in (*stale, "of")}
+            spans = {axis: span for axis, span in spans.items() if axis not in stale}
+        figure = self.parts["chart", name] = zoom.zoomed(figure, spans)
         return dcc.Graph(
             id={"chart": name}, figure=figure, config=CONFIG, className=f"chart {name}"
         )
@@ -91,6 +114,17 @@ class PageBuilder:
         if self.offline:
             return None if kind else html.Span(children)
         return html.A(children, href=href, className=kind, **options)
+
+    def changes(self, children: Any, kind: str = "", **changed: object) -> Any:
+        """A link that sets these parameters and keeps the rest of the view. None removes one."""
+        texts = {name: None if value is None else str(value) for name, value in changed.items()}
+        query = {name: text for name, text in (self.query | texts).items() if text is not None}
+        return self.link(children, f"?{urlencode(query)}", kind, **{"data-set": json.dumps(texts)})
+
+    def copy_button(self, selector: str) -> html.Button | None:
+        """It copies the text of the element that this CSS selector finds."""
+        marked: dict[str, Any] = {"data-copy": selector}
+        return None if self.offline else html.Button("Copy", className="button", **marked)
 
     def select(
         self, name: str, title: str, choices: Mapping[str, str], default: str, width: int = 170
