@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gradsift.advisor.analysis import ranks
 from gradsift.advisor.analysis.kernels import LayerKernels, summarize_kernels
 from gradsift.advisor.analysis.layers import LayerSummary, summarize
+from gradsift.advisor.analysis.loss_trend import diverged_at
 from gradsift.advisor.analysis.savings import Savings
 from gradsift.advisor.analysis.spikes import Spike, spikes
-from gradsift.advisor.analysis.step_time import StepTime, step_time
+from gradsift.advisor.analysis.step_time import StepTime, step_time, typical_module_times
 from gradsift.advisor.analysis.thresholds import Threshold
 from gradsift.advisor.comparison.outcomes import applied_policy
 from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.cost.memory import freed_bytes, step_memory
-from gradsift.advisor.findings import diagnose
+from gradsift.advisor.findings import check_of, diagnose, headline
+from gradsift.advisor.findings.causes import worst_of
 from gradsift.advisor.recommendation.choice import Considered, recommend
 from gradsift.advisor.recommendation.highway import HighwayAdvice
 from gradsift.policy import Policy
@@ -27,7 +30,10 @@ class Report:
     """The verdict, findings and summaries of one run."""
 
     run: RunInfo
+    #: What is wrong with the run, if anything is, and otherwise the `advice`.
     verdict: str
+    #: For a profile: whether a policy would save time. For an applied run: what its policy saved.
+    advice: str
     time: StepTime | None
     #: For a profile, the recommended policy; for an applied run, the one that it used.
     policy: Policy | None
@@ -51,6 +57,10 @@ class Report:
     memory: Memory | None = None
     freed_bytes: int = 0
 
+    @property
+    def is_sick(self) -> bool:
+        return self.verdict != self.advice
+
 
 def report(data: RunData, estimates: Estimates | None = None, *, grouped: bool = False) -> Report:
     time = step_time(data)
@@ -67,12 +77,13 @@ def report(data: RunData, estimates: Estimates | None = None, *, grouped: bool =
     advice = recommend(data, findings=findings, estimates=estimates)
     return Report(
         run=data.info,
-        verdict=advice.verdict,
+        verdict=_trouble(findings) or advice.verdict,
+        advice=advice.verdict,
         time=time,
         policy=advice.policy,
         notes=(*advice.cautions, *notes),
         findings=tuple(findings),
-        layers=tuple(summarize(data, grouped=grouped)),
+        layers=tuple(summarize(data, typical_module_times(data), grouped=grouped)),
         kernels=tuple(summarize_kernels(data)),
         weighed=advice.weighed,
         thresholds=advice.thresholds,
@@ -84,13 +95,31 @@ def report(data: RunData, estimates: Estimates | None = None, *, grouped: bool =
     )
 
 
+def _trouble(findings: Sequence[Finding]) -> str | None:
+    if (worst := worst_of(findings)) is None:
+        return None
+    cause = worst.cause and (
+        f'The likely cause is "{check_of(worst.cause).title}", from step {worst.cause.first_step}.'
+    )
+    return " ".join(filter(None, [headline(worst.finding), cause, worst.fix]))
+
+
+def _divergence(data: RunData) -> str | None:
+    if (step := diverged_at(data)) is None:
+        return None
+    return (
+        f"This run diverged: its loss is NaN or infinite from step {step}. To see where that "
+        "begins, profile the run without a policy."
+    )
+
+
 def _applied(data: RunData, time: StepTime | None, notes: tuple[str, ...]) -> Report:
     policy = applied_policy(data)
     if policy is None:
-        verdict = (
+        advice = (
             "Nothing was skipped: the policy has no rules, so this run can serve as a baseline."
         )
-        return Report(data.info, verdict, time, None, notes)
+        return Report(data.info, _divergence(data) or advice, advice, time, None, notes)
     savings = Savings.of(data)
     tried = [t for t in data.trials if any(score.run == data.info.id for score in t.runs)]
     quality = (
@@ -104,9 +133,10 @@ def _applied(data: RunData, time: StepTime | None, notes: tuple[str, ...]) -> Re
     if held:
         counts = ", ".join(f"{guard} in {count}" for guard, count in held.items())
         notes += (f"Guards held a rule back: {counts} of {data.info.steps} steps.",)
-    verdict = f"{savings.sentence()} {quality}"
+    advice = f"{savings.sentence()} {quality}"
+    verdict = _divergence(data) or advice
     return Report(
-        data.info, verdict, time, policy, notes, time_saved=savings.share, held=dict(held)
+        data.info, verdict, advice, time, policy, notes, time_saved=savings.share, held=dict(held)
     )
 
 

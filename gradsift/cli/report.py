@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rich import filesize
-
 from gradsift.advisor import Report
 from gradsift.advisor.findings import check_of
 from gradsift.advisor.recommendation.choice import Considered
+from gradsift.advisor.units import milliseconds, size
 from gradsift.cli.printing import line, number, table
 from gradsift.records import Finding, label, some_of
 
@@ -32,8 +31,10 @@ def print_report(report: Report) -> None:
     )
     line(f"\n{report.verdict}\n", "bold")
     if time := report.time:
-        parts = ", ".join(f"{name} {ms:.1f} ms" for name, ms in time.parts().items())
-        line(f"A typical step takes {time.step_ms:.1f} ms, including {parts}.")
+        parts = ", ".join(f"{name} {milliseconds(ms)}" for name, ms in time.parts().items())
+        line(f"A typical step takes {milliseconds(time.step_ms)}, including {parts}.")
+        if time.backward_share is not None:
+            line(f"The backward pass is {time.backward_share:.0%} of a step.")
         if time.backward_ms and time.unplaced_ms is not None:
             share = time.unplaced_ms / time.backward_ms
             line(f"{share:.1%} of the backward pass is spent outside any module, as in the loss.")
@@ -46,6 +47,8 @@ def print_report(report: Report) -> None:
     _print_memory(report)
     for finding in report.findings:
         _print_finding(finding)
+    if report.is_sick:
+        line(f"\nTraining time: {report.advice}")
     for note in (*report.remarks, *report.notes):
         line(f"\nnote: {note}")
     print_weighed(report.weighed)
@@ -85,8 +88,8 @@ def _print_memory(report: Report) -> None:
         line(f"By its end, the policy frees {_size(report.freed_bytes)} of those activations.")
 
 
-def _size(size: int | None) -> str:
-    return "–" if size is None else filesize.decimal(size)
+def _size(count: int | None) -> str:
+    return "–" if count is None else size(count)
 
 
 def _print_finding(finding: Finding) -> None:

@@ -51,7 +51,7 @@ class CachedRun:
 
     @cached_property
     def layers(self) -> list[LayerSummary]:
-        return summarize(self.data)
+        return summarize(self.data, self.module_times)
 
     @cached_property
     def module_times(self) -> dict[str, ModuleTime]:

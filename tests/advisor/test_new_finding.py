@@ -10,7 +10,6 @@ from gradsift.advisor.findings.check import Observation, check
 from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.server import router
 from gradsift.dashboard.ui.links import Links
-from gradsift.statistics import STATISTICS
 from gradsift.store import locate
 from tests import zoo
 from tests.command import cli
@@ -68,6 +67,5 @@ def test_it_is_not_reported_for_a_run_without_the_problem():
     assert profile_with_middle_layer_norm(5) == []
 
 
-def test_the_listed_checks_have_distinct_kinds_and_name_listed_statistics():
+def test_the_listed_checks_have_distinct_kinds():
     assert len({one.kind for one in CHECKS}) == len(CHECKS)
-    assert {one.statistic for one in CHECKS} <= {None, *(one.name for one in STATISTICS)}

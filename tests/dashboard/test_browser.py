@@ -77,7 +77,7 @@ def test_every_page_of_a_profile(serve, page, zoo_db, run, first_layer, highway)
 def test_a_diverged_run_whose_names_stay_text(serve, page, zoo_db):
     page.goto(serve(zoo_db))
     expect(page.locator("h1")).to_have_text(HOSTILE[0])
-    expect(page.locator(".verdict")).to_contain_text("From step 20, it has the finding")
+    expect(page.locator(".verdict")).to_contain_text("NaN or infinite values, from step 20")
     finding = page.locator(".finding").first
     expect(finding).to_contain_text("error")
     expect(page.locator(".chart.loss .shapelayer path")).to_have_count(1)

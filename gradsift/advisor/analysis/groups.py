@@ -39,4 +39,4 @@ def numbered(layer: str) -> list[str]:
 
 def without_numbers(layer: str) -> str:
     """The name that a layer shares with its copies in repeated blocks and experts."""
-    return re.sub(r"(?<![^.])\d+(?=\.)", "*", layer)
+    return re.sub(r"(?<![^._])\d+(?=\.)", "*", layer)

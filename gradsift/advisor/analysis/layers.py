@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -111,14 +112,18 @@ def rate_still_rising(data: RunData) -> bool:
     return len(rates) > 2 and rates[-1] > max(rates[:-2])
 
 
-def summarize(data: RunData, *, grouped: bool = False) -> list[LayerSummary]:
+def summarize(
+    data: RunData, times: Mapping[str, ModuleTime], *, grouped: bool = False
+) -> list[LayerSummary]:
     """The layers in order, then the timed modules that have no parameter of their own.
 
     If `grouped`, the copies of a module in repeated blocks or experts share one row.
     """
-    model, times = data.model, module_times(data)
-    columns = model.columns_by_layer()
-    members = groups(model, dict.fromkeys([*columns, *times]), "role" if grouped else "layer")
+    model, columns = data.model, data.model.columns_by_layer()
+    timed_modules = filter(times.__contains__, model.modules)
+    members = groups(
+        model, dict.fromkeys([*columns, *timed_modules]), "role" if grouped else "layer"
+    )
     parameters = {
         name: [n for one in modules for n in columns.get(one, ())]
         for name, modules in members.items()

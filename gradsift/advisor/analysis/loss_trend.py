@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from gradsift.records import LOSS, Floats, RunData
+from gradsift.records import LOSS, Floats, RunData, Series
 
 _FEWEST = 15
 # A difference counts from this many standard errors.
@@ -15,11 +15,25 @@ _CLEAR = 2.0
 _STALLED = 0.02
 
 
+def loss_curve(data: RunData) -> Series:
+    """An applied run, and a profile by version 0.1.0, have only what their loops logged."""
+    if len((seen := data.series[LOSS]).steps):
+        return seen
+    logged = sorted((one.step, one.value) for one in data.metrics if one.name == "loss")
+    steps, values = np.array(logged, float).reshape(-1, 2).T
+    return Series(steps.astype(np.int64), values[:, None], np.ones((len(steps), 1), bool))
+
+
 def losses(data: RunData) -> Floats:
-    """A profile by version 0.1.0 has only what its loop logged."""
-    seen = data.series[LOSS].values[:, 0]
-    values = seen if len(seen) else np.array([m.value for m in data.metrics if m.name == "loss"])
+    values = loss_curve(data).values[:, 0]
     return values[np.isfinite(values)]
+
+
+def diverged_at(data: RunData) -> int | None:
+    """The step from which the loss is NaN or infinite to the end, if there is one."""
+    curve = loss_curve(data)
+    for_good = np.logical_and.accumulate(curve.nonfinite()[::-1, 0])[::-1]
+    return int(curve.steps[for_good.argmax()]) if for_good.any() else None
 
 
 def not_falling(values: Floats) -> str | None:

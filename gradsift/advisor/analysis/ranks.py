@@ -6,6 +6,7 @@ import statistics
 from collections import Counter
 from typing import NamedTuple
 
+from gradsift.advisor.units import milliseconds
 from gradsift.records import RunData, Step
 
 
@@ -56,6 +57,6 @@ def describe(data: RunData) -> str | None:
     if slowest := slowest_rank(data):
         text += (
             f" Rank {slowest.rank} was the slowest in {slowest.share_of_steps:.0%} of steps, and "
-            f"the fastest rank typically waited {slowest.lag_ms:.1f} ms for the slowest."
+            f"the fastest rank typically waited {milliseconds(slowest.lag_ms)} for the slowest."
         )
     return text

@@ -83,15 +83,27 @@ def step_time(data: RunData) -> StepTime | None:
 
 
 def typical_module_times(data: RunData) -> dict[str, ModuleTime]:
-    """Each module's times, scaled so that they add up to the passes of `step_time`."""
+    """Each module's times, scaled so that they add up to the parts of `step_time`.
+
+    A sum of medians is not the median of the sums. Every figure that is shown for a module comes
+    from here, so that it agrees with the figures for the whole step.
+    """
     times, whole = module_times(data), step_time(data)
     if not times or whole is None or whole.backward_ms is None:
         return times
     unplaced = whole.unplaced_ms or 0.0
-    forward = (whole.forward_ms or 0.0) / (sum(one.forward for one in times.values()) or 1.0)
-    backward = (whole.backward_ms - unplaced) / (sum(one.backward for one in times.values()) or 1.0)
-    scaled = {
-        name: ModuleTime(*np.multiply(one, [forward, backward, backward, backward, 1]).tolist())
-        for name, one in times.items()
-    }
-    return scaled | {label(None): ModuleTime(0.0, unplaced, unplaced, 0.0, 0.0)}
+    sums = ModuleTime(*(total or 1.0 for total in map(sum, zip(*times.values(), strict=True))))
+
+    def scaled(one: ModuleTime) -> ModuleTime:
+        backward = one.backward * ((whole.backward_ms or 0.0) - unplaced) / sums.backward
+        weight_grad = backward * one.weight_grad / (one.input_grad + one.weight_grad or 1.0)
+        return ModuleTime(
+            forward=one.forward * (whole.forward_ms or 0.0) / sums.forward,
+            backward=backward,
+            input_grad=backward - weight_grad,
+            weight_grad=weight_grad,
+            optimizer=one.optimizer * (whole.optimizer_ms or 0.0) / sums.optimizer,
+        )
+
+    outside = ModuleTime(0.0, unplaced, unplaced, 0.0, 0.0)
+    return {name: scaled(one) for name, one in times.items()} | {label(None): outside}

@@ -62,6 +62,11 @@ def check_of(finding: Finding) -> Check:
     return next(check for check in CHECKS if check.kind == finding.kind)
 
 
+def headline(finding: Finding) -> str:
+    """What it is and since when, as a sentence with no name from the model or from gradsift."""
+    return f"{check_of(finding).title}, from step {finding.first_step}."
+
+
 def in_words(finding: Finding) -> str:
     """All of it, in one paragraph."""
     layers = f" in {some_of(finding.layers)}" if finding.layers else ""

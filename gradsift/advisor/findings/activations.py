@@ -16,7 +16,7 @@ _GROWTH = 1000
 _FP16_SHARE = 0.25
 
 
-@check("Dead units", statistic="density")
+@check("Dead units", statistic="dead_after", also="density")
 def dead_units(run: RunStatistics) -> Iterator[Observation]:
     series = run.data.series[DEAD_AFTER]
     if found := _lasting(run, series, series.values >= _DEAD):
@@ -32,7 +32,7 @@ def dead_units(run: RunStatistics) -> Iterator[Observation]:
         )
 
 
-@check("Saturated units", statistic="grad_norm")
+@check("Saturated units", statistic="saturated_after", also="grad_norm")
 def saturated_units(run: RunStatistics) -> Iterator[Observation]:
     series = run.data.series[SATURATED_AFTER]
     if found := _lasting(run, series, series.values >= _SATURATED):
@@ -47,7 +47,7 @@ def saturated_units(run: RunStatistics) -> Iterator[Observation]:
         )
 
 
-@check("Activations that grow with depth", statistic="grad_norm")
+@check("Activations that grow with depth", statistic="std")
 def growing_activations(run: RunStatistics) -> Iterator[Observation]:
     model, stds = run.data.model, run.data.series["std"]
     # Large language models come with a few huge activations, and work well.
@@ -77,7 +77,7 @@ def growing_activations(run: RunStatistics) -> Iterator[Observation]:
             return
 
 
-@check("Activations near the limit of float16", statistic="grad_norm")
+@check("Activations near the limit of float16", statistic="fp16_range")
 def near_fp16_limit(run: RunStatistics) -> Iterator[Observation]:
     series, model = run.data.series[FP16_RANGE], run.data.model
     # A mask may be -inf, or the most negative number, by design. A layer's output is neither.

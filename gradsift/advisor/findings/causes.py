@@ -84,6 +84,28 @@ def in_order(found: Sequence[Found]) -> list[Finding]:
     return [_with_effects(kept[n].finding, effects[n]) for n in sorted(range(len(kept)), key=key)]
 
 
+class Worst(NamedTuple):
+    """A run's most severe finding, and the warning that probably brought it about."""
+
+    finding: Finding
+    cause: Finding | None
+
+    @property
+    def fix(self) -> str:
+        return (self.cause or self.finding).advice
+
+
+def worst_of(findings: Sequence[Finding]) -> Worst | None:
+    """Of findings that are `in_order`. None if there is no warning and no error."""
+    if not findings or findings[0].severity == "info":
+        return None
+    worst = min(findings, key=lambda one: _SEVERITIES.index(one.severity))
+    # A warning stands before an error only as the cause of one.
+    before = findings[: findings.index(worst)]
+    causes = (one for one in before if worst.kind in EFFECTS.get(one.kind, ()))
+    return Worst(worst, next(causes, None))
+
+
 def _with_effects(cause: Finding, effects: Sequence[Found]) -> Finding:
     told = [
         f'"{one.check.title}"'

@@ -37,11 +37,13 @@ class Check:
 
     kind: str
     title: str
-    #: The statistic whose heat map shows the evidence. None if the timing page does.
-    statistic: str | None
+    #: What shows the evidence: a statistic, or another quantity that a dashboard page draws.
+    statistic: str
     function: CheckFunction
     #: For a kind that the profiler stores an event of: words that event alone.
     of_event: Callable[[Event], Observation] | None = None
+    #: A second quantity that bears on it.
+    also: str | None = None
 
     def finding(self, seen: Observation, first_step: int) -> Finding:
         where = seen.where or FlaggedLayers((), first_step)
@@ -56,13 +58,15 @@ class Check:
         )
 
 
-def check(title: str, *, statistic: str | None = None) -> Callable[[CheckFunction], Check]:
+def check(
+    title: str, *, statistic: str, also: str | None = None
+) -> Callable[[CheckFunction], Check]:
     """Make a `Check` of a function. The function's name is the `kind`, which is public."""
-    return lambda function: Check(function.__name__, title, statistic, function)
+    return lambda function: Check(function.__name__, title, statistic, function, also=also)
 
 
 def event_check(
-    title: str, *, statistic: str | None = None
+    title: str, *, statistic: str, also: str | None = None
 ) -> Callable[[Callable[[Event], Observation]], Check]:
     """Make a `Check` of a function that words the event with the function's name."""
 
@@ -75,6 +79,6 @@ def event_check(
         def of_run(run: RunStatistics) -> Iterator[Observation]:
             return (of_event(one) for one in run.data.events if one.kind == function.__name__)
 
-        return Check(function.__name__, title, statistic, of_run, of_event)
+        return Check(function.__name__, title, statistic, of_run, of_event, also)
 
     return make

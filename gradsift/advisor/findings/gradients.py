@@ -30,7 +30,7 @@ _OPPOSITE_COSINE, _OPPOSITE_READINGS = -0.8, 5
 _SPARSE_DENSITY = 0.05
 
 
-@check("Exploding gradients", statistic="grad_norm")
+@check("Exploding gradients", statistic="total_norm", also="grad_norm")
 def exploding(run: RunStatistics) -> Iterator[Observation]:
     norms = norms_before_clipping(run.data)
     unclipped = {s.step: s.norm_before_clip or 0.0 for s in run.data.steps}
@@ -60,7 +60,7 @@ def exploding(run: RunStatistics) -> Iterator[Observation]:
         )
 
 
-@check("Spikes in the loss or the gradient", statistic="grad_norm")
+@check("Spikes in the loss or the gradient", statistic="total_norm")
 def spike(run: RunStatistics) -> Iterator[Observation]:
     if not (found := spikes(run.data)):
         return
@@ -125,7 +125,7 @@ def dead(run: RunStatistics) -> Iterator[Observation]:
         )
 
 
-@check("Parameters without a gradient", statistic="grad_norm")
+@check("Parameters without a gradient", statistic="grad_norm", also="modules")
 def no_gradient(run: RunStatistics) -> Iterator[Observation]:
     parameters = zip(run.data.model.parameters, run.got_gradient, strict=True)
     missed = [p for p, got_gradient in parameters if p.trainable and p.size and not got_gradient]
@@ -176,7 +176,7 @@ def oscillating(run: RunStatistics) -> Iterator[Observation]:
         )
 
 
-@check("Similar attention heads", statistic="cosine")
+@check("Similar attention heads", statistic="max_cosine")
 def similar_heads(run: RunStatistics) -> Iterator[Observation]:
     series, modules = run.data.series["max_cosine"], run.data.model.modules
     if found := run.flagged_by_median(series, lambda c: c > _SIMILAR_COSINE, modules):

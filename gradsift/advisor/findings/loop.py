@@ -11,7 +11,7 @@ def _before(event: Event, otherwise: str) -> str:
     return f"before {event.line}" if event.line else f"before {otherwise}"
 
 
-@event_check("Gradients are never cleared", statistic="grad_norm")
+@event_check("Gradients are never cleared", statistic="total_norm", also="cosine")
 def never_cleared(event: Event) -> Observation:
     return Observation(
         "error",
@@ -21,7 +21,9 @@ def never_cleared(event: Event) -> Observation:
     )
 
 
-@event_check("Gradients are clipped before they are unscaled", statistic="grad_norm")
+@event_check(
+    "Gradients are clipped before they are unscaled", statistic="total_norm", also="update_ratio"
+)
 def clip_before_unscale(event: Event) -> Observation:
     scale, limit = event.numbers["scale"], event.numbers["limit"]
     return Observation(
@@ -32,7 +34,7 @@ def clip_before_unscale(event: Event) -> Observation:
     )
 
 
-@event_check("The gradient scaler skips most updates", statistic="grad_norm")
+@event_check("The gradient scaler skips most updates", statistic="total_norm")
 def scaler_skips(event: Event) -> Observation:
     where = f" at {event.line}" if event.line else ""
     skipped = (
@@ -50,7 +52,7 @@ def scaler_skips(event: Event) -> Observation:
     )
 
 
-@event_check("Training in eval mode", statistic="grad_norm")
+@event_check("Training in eval mode", statistic="loss")
 def eval_mode(event: Event) -> Observation:
     switched = bool(event.numbers["trained_before"])
     return Observation(
@@ -64,7 +66,7 @@ def eval_mode(event: Event) -> Observation:
     )
 
 
-@event_check("Probabilities are given to a loss that takes logits", statistic="grad_norm")
+@event_check("Probabilities are given to a loss that takes logits", statistic="loss")
 def double_softmax(event: Event) -> Observation:
     function, loss = event.names["function"], event.names["loss"]
     where = "in this module" if event.layers else "that comes after the model"
@@ -77,7 +79,7 @@ def double_softmax(event: Event) -> Observation:
     )
 
 
-@event_check("Layers that the model does not know of", statistic="update_ratio")
+@event_check("Layers that the model does not know of", statistic="modules")
 def unregistered(event: Event) -> Observation:
     attribute = event.names["attribute"]
     return Observation(

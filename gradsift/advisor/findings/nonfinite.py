@@ -144,4 +144,6 @@ def _of_run(run: RunStatistics) -> Iterator[Observation]:
     yield dataclasses.replace(seen, evidence=evidence)
 
 
-nonfinite = Check("nonfinite", "NaN or infinite values", "grad_norm", _of_run, _of_event)
+nonfinite = Check(
+    "nonfinite", "NaN or infinite values", "total_norm", _of_run, _of_event, also="grad_norm"
+)

@@ -30,7 +30,7 @@ _PER_EPOCH = (
 )
 
 
-@check("The learning-rate schedule ends too early", statistic="update_ratio")
+@check("The learning-rate schedule ends too early", statistic="lr", also="update_ratio")
 def schedule_too_short(run: RunStatistics) -> Iterator[Observation]:
     steps, rates = np.array([(step.step, step.lr or 0.0) for step in run.data.steps]).T
     if len(steps) < _FEWEST_STEPS or not 0 < (peak := rates.max()) < np.inf:
@@ -69,7 +69,7 @@ def _is_cosine(steps: np.ndarray, shares: np.ndarray, first_low: int) -> bool:
     return bool(np.abs(shares[span] - expected).max() < 0.05)
 
 
-@check("The learning rate is too low to learn", statistic="update_ratio")
+@check("The learning rate is too low to learn", statistic="update_ratio", also="loss")
 def rate_too_low(run: RunStatistics) -> Iterator[Observation]:
     data = run.data
     trained = np.flatnonzero(run.got_gradient).tolist()

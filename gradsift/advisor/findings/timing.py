@@ -9,6 +9,7 @@ import numpy as np
 
 from gradsift.advisor.analysis.layers import module_times
 from gradsift.advisor.analysis.ranks import communication_share, slowest_rank
+from gradsift.advisor.analysis.step_time import step_time, typical_module_times
 from gradsift.advisor.cost.pricing import priceable, saved_ms
 from gradsift.advisor.cost.reliability import ALLOCATOR, heavy_faults, is_host_bound
 from gradsift.advisor.findings.check import Observation, check
@@ -29,24 +30,29 @@ _MOSTLY_SLOWEST = 0.8
 _IDLE_EFFECT = 0.15
 
 
-@check("Slow backward pass")
+@check("Slow backward pass", statistic="backward_ms")
 def costly_backward(run: RunStatistics) -> Iterator[Observation]:
     # The host's time for a module says nothing of its kernels.
     if run.data.graph is None or run.data.graph.host_times or run.data.info.launch_times:
         return
-    step_ms = run.data.graph.step_ms
-    series, modules = run.data.series["backward_ms"], run.data.model.modules
-    if found := run.flagged_by_median(series, lambda ms: ms > _COSTLY_BACKWARD * step_ms, modules):
+    time, times = step_time(run.data), typical_module_times(run.data)
+    assert time is not None
+    shares = {
+        module: times[module].backward / time.step_ms
+        for module in run.data.model.modules
+        if module in times and times[module].backward > _COSTLY_BACKWARD * time.step_ms > 0
+    }
+    if shares and run.long_enough:
         yield Observation(
             "info",
             f"The backward pass of each of these modules takes over {_COSTLY_BACKWARD:.0%} of a "
-            f"step. The slowest takes {max(found.values) / step_ms:.0%}.",
+            f"step. The slowest takes {max(shares.values()):.0%}.",
             "See which kernels take that time, and look for a faster implementation of them.",
-            found,
+            FlaggedLayers(tuple(shares), int(run.data.series["backward_ms"].steps[0])),
         )
 
 
-@check("Waiting for data")
+@check("Waiting for data", statistic="data_ms")
 def input_bound(run: RunStatistics) -> Iterator[Observation]:
     # Sums rather than medians: a loader with workers delivers in bursts.
     steps = [(s.step, s.data_ms, s.wall_ms) for s in run.data.steps if s.data_ms is not None]
@@ -65,7 +71,7 @@ def input_bound(run: RunStatistics) -> Iterator[Observation]:
         )
 
 
-@check("The device waits for the host")
+@check("The device waits for the host", statistic="wall_ms")
 def host_bound(run: RunStatistics) -> Iterator[Observation]:
     if is_host_bound(run.data) and run.long_enough:
         assert run.data.graph is not None
@@ -80,7 +86,7 @@ def host_bound(run: RunStatistics) -> Iterator[Observation]:
         )
 
 
-@check("Slow communication between ranks")
+@check("Slow communication between ranks", statistic="communication_ms")
 def communication_bound(run: RunStatistics) -> Iterator[Observation]:
     share = communication_share(run.data)
     if share > _WAITING and run.long_enough:
@@ -98,7 +104,7 @@ def communication_bound(run: RunStatistics) -> Iterator[Observation]:
         )
 
 
-@check("Waiting for a slow rank")
+@check("Waiting for a slow rank", statistic="lag_ms")
 def slow_rank(run: RunStatistics) -> Iterator[Observation]:
     slowest = slowest_rank(run.data)
     if slowest is not None and slowest.lag_share > _RANK_LAG and run.long_enough:
@@ -115,7 +121,7 @@ def slow_rank(run: RunStatistics) -> Iterator[Observation]:
         )
 
 
-@check("Slow optimizer step")
+@check("Slow optimizer step", statistic="optimizer_ms")
 def slow_optimizer(run: RunStatistics) -> Iterator[Observation]:
     steps = [step for step in run.data.steps[1:] if not step.traced]
     all_ms = sum(step.wall_ms - step.overhead_ms for step in steps)
@@ -137,7 +143,7 @@ def slow_optimizer(run: RunStatistics) -> Iterator[Observation]:
         )
 
 
-@check("Time lost to page faults")
+@check("Time lost to page faults", statistic="page_faults")
 def page_faults(run: RunStatistics) -> Iterator[Observation]:
     faults = heavy_faults(run.data)
     if faults is not None and run.long_enough:
@@ -151,7 +157,7 @@ def page_faults(run: RunStatistics) -> Iterator[Observation]:
         )
 
 
-@check("Residual branches that contribute little", statistic="loss_decrease")
+@check("Residual branches that contribute little", statistic="loss_decrease", also="backward_ms")
 def idle_branches(run: RunStatistics) -> Iterator[Observation]:
     data, graph = run.data, priceable(run.data)
     branches = data.model.branches

@@ -21,7 +21,7 @@ _WINDOW = 5
 _NEARLY_ZERO = 1e-4
 
 
-@check("Parameters missing from the optimizer", statistic="update_ratio")
+@check("Parameters missing from the optimizer", statistic="modules")
 def not_in_optimizer(run: RunStatistics) -> Iterator[Observation]:
     parameters = zip(run.data.model.parameters, run.got_gradient, strict=True)
     if missed := [
@@ -38,7 +38,7 @@ def not_in_optimizer(run: RunStatistics) -> Iterator[Observation]:
         )
 
 
-@check("Weights that barely change", statistic="update_ratio")
+@check("Weights that barely change", statistic="update_ratio", also="stuck")
 def not_updating(run: RunStatistics) -> Iterator[Observation]:
     warming_up = rate_still_rising(run.data)
     rounded = None if warming_up else _lost_to_rounding(run)

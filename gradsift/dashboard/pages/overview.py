@@ -115,9 +115,7 @@ def _finding(builder: PageBuilder, run: CachedRun, finding: Finding) -> html.Div
         else ""
     )
     check = check_of(finding)
-    evidence = links.run(
-        run_id, "redundancy" if check.statistic else "timing", statistic=check.statistic
-    )
+    evidence = links.run(run_id, "redundancy", statistic=check.statistic)
     text = [
         html.H3([check.title, *where, f", from step {finding.first_step}"]),
         html.P(f"{finding.evidence}{saving}", className="soft"),

@@ -27,13 +27,22 @@ def row(*children: Any, kind: str = "controls") -> html.Div:
 def headline(text: str) -> list[Any]:
     """The first sentence large, and the others under it."""
     first, *others = re.split(r"(?<=[^A-Z]\.) (?=[A-Z])", text, maxsplit=1)
-    return [html.P(first, className="headline"), *(html.P(t, className="soft") for t in others)]
+    return [
+        html.P(prose(first), className="headline"),
+        *(html.P(prose(other), className="soft") for other in others),
+    ]
+
+
+def prose(text: str) -> list[Any]:
+    """A message that was written for the terminal, with what it has in backticks set as code."""
+    parts = re.split(r"`([^`]+)`", text)
+    return [html.Code(part) if place % 2 else part for place, part in enumerate(parts) if part]
 
 
 def hint(text: str, keys: Mapping[str, str] | None = None) -> html.P:
     """The line under a chart. `keys` name colours that the style sheet has."""
     legend = [html.Span(name, className=f"key {kind}") for kind, name in (keys or {}).items()]
-    return html.P([text, *legend], className="hint")
+    return html.P([*prose(text), *legend], className="hint")
 
 
 def badge(text: str, kind: str = "") -> html.Span:
@@ -49,7 +58,7 @@ def tiles(figures: Mapping[str, str | None]) -> html.Dl:
 
 
 def message(title: str, *children: Any, kind: str = "") -> html.Section:
-    body = [html.P(child) if isinstance(child, str) else child for child in children]
+    body = [html.P(prose(child)) if isinstance(child, str) else child for child in children]
     return html.Section([html.H2(title), *body], className=f"card message {kind}", role="status")
 
 
@@ -58,7 +67,7 @@ def code(text: str) -> html.Pre:
 
 
 def bullets(lines: Iterable[Any], kind: str = "notes") -> html.Ul | None:
-    items = [html.Li(line) for line in lines]
+    items = [html.Li(prose(line) if isinstance(line, str) else line) for line in lines]
     return html.Ul(items, className=kind) if items else None
 
 
