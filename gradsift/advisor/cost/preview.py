@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gradsift.advisor.cost.affected import branch_modules
 from gradsift.advisor.cost.pricing import compiled_sets, dropped_flags, flags, priceable, saving
 from gradsift.advisor.cost.reliability import cautions
 from gradsift.advisor.cost.replay import SimulatedRun, simulate
-from gradsift.policy import Policy, Truncate
+from gradsift.policy import DropBranches, Policy, Truncate
 from gradsift.policy.compiled import compiled_problems
-from gradsift.records import Floats, Model, RunData, ancestors
+from gradsift.policy.rules import RULES
+from gradsift.records import Flags, Floats, Model, RunData, ancestors
 
 _STRETCHES = 100
 
@@ -72,13 +74,21 @@ def _planned(simulated: SimulatedRun, model: Model) -> SkipMap:
         for numbers in {plan.skipped for plan in simulated.plans}
     }
     touched = flags([frozen[plan.skipped] for plan in simulated.plans], len(places))
-    touched[[places[b.name] for b in model.branches or ()]] |= dropped_flags(simulated.plans, model)
+    _add_branches(touched, dropped_flags(simulated.plans, model), model)
     for column, plan in enumerate(simulated.plans):
         for action in plan.of(Truncate):
             touched[[places[name] for name in action.modules], column] = True
     weights = np.zeros((len(simulated.plans), len(simulated.edges) - 1))
     weights[np.arange(len(weights)), simulated.parts] = simulated.shares
     return _ordered(model, simulated.edges, touched @ (weights / weights.sum(axis=0)))
+
+
+def _add_branches(touched: Flags, dropped: Flags, model: Model) -> None:
+    """`touched` has a row for each module, and `dropped` one for each residual branch."""
+    places = {name: place for place, name in enumerate(model.modules)}
+    for branch, when in zip(model.branches or (), dropped, strict=True):
+        if when.any():
+            touched[[places[name] for name in branch_modules(model, branch)]] |= when
 
 
 def skipped(data: RunData) -> SkipMap:
@@ -90,8 +100,17 @@ def skipped(data: RunData) -> SkipMap:
         // _STRETCHES
     )
     by_step = np.zeros((count, len(data.model.modules)), dtype=bool)
+    # Of a dropped branch, a run records only the module that names it.
+    branches = [data.model.modules.index(branch.name) for branch in data.model.branches or ()]
+    dropped = np.zeros((count, len(branches)), dtype=bool)
+    dropping = {
+        kind.model_fields["kind"].default for kind in RULES if kind.action_type is DropBranches
+    }
     for skip in data.skips:
         by_step[skip.step - first] |= skip.modules
+        if skip.rule in dropping:
+            dropped[skip.step - first] |= skip.modules[branches]
+    _add_branches(by_step.T, dropped.T, data.model)
     edges = np.array([*range(0, count, width), count])
     shares = np.add.reduceat(by_step, edges[:-1], dtype=float).T / np.diff(edges)
     return _ordered(data.model, (first + edges).tolist(), shares)
