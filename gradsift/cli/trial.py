@@ -93,15 +93,18 @@ def trial(
         )
     say(f"the script's output goes to {runner.folder.path}.")
     try:
-        if chosen is None:
-            chosen, why = runner.recommend()
-            if not chosen.rules:
-                ranks.finish()
-                _print_no_rules(chosen, why, json)
-                return
-            say(why)
-        runner.policy = chosen
-        found = conduct(runner, [chosen], total_steps, range(seeds), mode)
+        with runner.status:
+            if chosen is None:
+                chosen, why = runner.recommend()
+                if not chosen.rules:
+                    ranks.finish()
+                    summary = f"There is no policy to try. {why}"
+                    runner.status.stop(summary)
+                    _print_no_rules(chosen, summary, json)
+                    return
+                say(why)
+            runner.policy = chosen
+            found = conduct(runner, [chosen], total_steps, range(seeds), mode)
     except KeyboardInterrupt:
         say("stopped. To go on from the runs that have finished, give the same command again.")
         raise
@@ -128,8 +131,7 @@ def _check(command: Command, *, profiles: bool) -> None:
         _printed.Pattern.checked(command.metric, command.pattern)
 
 
-def _print_no_rules(policy: Policy, why: str, json: bool) -> None:
-    summary = f"There is no policy to try. {why}"
+def _print_no_rules(policy: Policy, summary: str, json: bool) -> None:
     if json:
         nothing = dict.fromkeys(field.name for field in dataclasses.fields(Comparison))
         printing.as_json(

@@ -29,7 +29,7 @@ from gradsift.records.statistics import (
 )
 from gradsift.records.step import Kernel, Metric, Skip, Step, StepRecord
 from gradsift.records.thinning import Thinning
-from gradsift.records.trial import Mode, Score, Trial
+from gradsift.records.trial import Mode, Score, Trial, TrialRun, UnfinishedTrial
 
 __all__ = [
     "ACTIVATIONS",
@@ -81,6 +81,8 @@ __all__ = [
     "StepRecord",
     "Thinning",
     "Trial",
+    "TrialRun",
+    "UnfinishedTrial",
     "ancestors",
     "label",
     "some_of",

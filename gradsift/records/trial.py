@@ -37,3 +37,42 @@ class Trial:
     def involves(self, run: int) -> bool:
         members = (*self.baselines, *self.runs, *self.controls)
         return run == self.source or any(score.run == run for score in members)
+
+
+@dataclass(frozen=True)
+class TrialRun:
+    """One run of a trial that has not finished."""
+
+    #: "profile", "baseline", "policy" or "control", with a number if there are several policies.
+    role: str
+    seed: int
+    steps: int
+    #: Its id. None until it is stored.
+    run: int | None = None
+    #: Its final value of the trial's metric. None for a profile.
+    score: float | None = None
+    finished: bool = False
+
+
+@dataclass(frozen=True)
+class UnfinishedTrial:
+    """How far a trial has got. It is stored until the trial has its result."""
+
+    #: The same for every attempt at one trial. It stays the first field, as queries go by that.
+    key: str
+    #: The script's name. None for a trial of a function, which cannot be resumed.
+    script: str | None
+    #: The process that conducts it, and when that last wrote this, in seconds since the epoch.
+    host: str
+    pid: int
+    updated: float
+    #: Those that have started, in that order.
+    runs: tuple[TrialRun, ...] = ()
+    #: How many runs it will have at most, without a profile.
+    planned_runs: int = 0
+    metric: str | None = None
+    #: Why it ended without a result, if it could still say so.
+    stopped: str | None = None
+
+    def run_ids(self) -> list[int]:
+        return [one.run for one in self.runs if one.run is not None]

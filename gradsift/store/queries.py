@@ -42,9 +42,11 @@ from gradsift.records import (
 from gradsift.store import schema
 from gradsift.store.arrays import unpack_flags, unpack_probe, unpack_series
 from gradsift.store.database import FIRST_RUN, is_absent, reading
-from gradsift.store.documents import EVENTS, GRAPH, MODEL, THINNING, TRIAL
+from gradsift.store.documents import EVENTS, GRAPH, MODEL, THINNING, TRIAL, UNFINISHED_START
 from gradsift.store.liveness import is_lost
 from gradsift.store.location import Database
+
+IS_FINISHED_TRIAL = ~schema.trials.c.body.startswith(UNFINISHED_START)
 
 
 def list_runs(path: Database) -> list[RunInfo]:
@@ -62,7 +64,7 @@ def run_versions(path: Database) -> dict[RunInfo, Hashable]:
         return {}
     try:
         with reading(path) as connection:
-            trials = connection.scalar(sa.select(sa.func.count()).select_from(schema.trials))
+            trials = connection.scalar(sa.select(sa.func.count()).where(IS_FINISHED_TRIAL))
             heartbeats = connection.scalars(
                 sa.select(schema.runs.c.heartbeat).order_by(schema.runs.c.id)
             )
@@ -195,7 +197,8 @@ def _trials_of(connection: sa.Connection, run: int) -> list[Trial]:
     # A score is stored as [run,value]. A summary could match too, hence the check afterwards.
     body = schema.trials.c.body
     mentions_run = body.contains(f"[{run},") | body.contains(f'"source":{run},')
-    stored = connection.scalars(sa.select(body).where(mentions_run).order_by(schema.trials.c.id))
+    query = sa.select(body).where(mentions_run, IS_FINISHED_TRIAL)
+    stored = connection.scalars(query.order_by(schema.trials.c.id))
     return [trial for trial in map(TRIAL.validate_json, stored) if trial.involves(run)]
 
 

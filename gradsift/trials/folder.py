@@ -44,8 +44,8 @@ class TrialFolder:
     """The folder for one script and `settings`. A change in either gives another folder."""
 
     def __init__(self, script: Path, db: Database, settings: object) -> None:
-        key = digest([str(script.absolute()), fingerprints([script]), str(db), settings])
-        self.path = _TRIALS / f"{script.stem}-{key}"
+        self.key = digest([str(script.absolute()), fingerprints([script]), str(db), settings])
+        self.path = _TRIALS / f"{script.stem}-{self.key}"
         self._db = db
         self._file = self.path / "runs.json"
         self._index = _Index()

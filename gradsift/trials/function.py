@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, SupportsFloat
 
@@ -21,6 +22,7 @@ from gradsift.policy.schema import as_policy
 from gradsift.records import Metric, Mode
 from gradsift.store import Database, Location, locate
 from gradsift.trials.procedure import FinishedRun, Task, accepted_steps, conduct
+from gradsift.trials.status import TrialStatus
 
 Attach = Callable[[Modules, Optimizers], AppliedRun]
 Train = Callable[[int, int, Attach], Mapping[str, SupportsFloat]]
@@ -70,7 +72,8 @@ def trial(
             f"the opposite. If that is a mistake, pass mode={usual!r}."
         )
     runner = _Runner(train, metric, locate(db), policies)
-    best = conduct(runner, policies, total_steps, chosen, mode, target)
+    with runner.status:
+        best = conduct(runner, policies, total_steps, chosen, mode, target)
     say(f"{best.b.name} did best. {best.summary}" if best.others else best.summary)
     return best
 
@@ -111,6 +114,7 @@ class _Runner:
         self, train: Train, metric: str, path: Database, policies: Sequence[Policy]
     ) -> None:
         self.path = path
+        self.status = TrialStatus(path, secrets.token_hex(5), None)
         self.metric = metric
         self._train = train
         self._unchecked = policies
@@ -133,6 +137,7 @@ class _Runner:
                 apply(model, optimizer, policy, total_steps=steps, db=self.path, name=task.name)
             )
             runs[0]._progress = on_step
+            self.status.stored_as(runs[0].id)
             return runs[0]
 
         try:
@@ -165,7 +170,7 @@ class _Runner:
         logged = {metric.name for metric in data.metrics if metric.step >= end}
         for name in [name for name in values if name not in logged]:
             run._writer.put(Metric(end, name, values[name]))
-        return FinishedRun(read_back(run._writer), values[self.metric])
+        return FinishedRun.of(read_back(run._writer), values[self.metric])
 
 
 def _numbers(returned: object) -> dict[str, float]:

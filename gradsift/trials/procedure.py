@@ -9,12 +9,15 @@ from typing import NamedTuple, Protocol
 
 from gradsift import advisor
 from gradsift.advisor import Comparison
+from gradsift.advisor.comparison.differences import rank
+from gradsift.advisor.comparison.outcomes import curves, has_diverged
 from gradsift.advisor.comparison.runs import control_steps
 from gradsift.policy import Policy
 from gradsift.policy.schema import FORMAT, to_text
 from gradsift.records import Mode, RunData, Score, Trial
 from gradsift.store import Database, save_trial
 from gradsift.trials.progress import Progress
+from gradsift.trials.status import TrialStatus
 
 _PLAIN = Policy(format=FORMAT, rules=())
 # A gradient scaler's overflows are not steps, so a loop may fall a little short.
@@ -43,11 +46,18 @@ class FinishedRun(NamedTuple):
     data: RunData
     score: float
 
+    @classmethod
+    def of(cls, data: RunData, value: float) -> FinishedRun:
+        """A run that diverged has no score, although a metric such as accuracy stays a number."""
+        return cls(data, math.nan if has_diverged(curves(data)) else value)
+
 
 class Runner(Protocol):
     """Trains a trial's runs, and stores them in the database at `path`."""
 
     path: Database
+    #: The runner tells it each run's id, as soon as that is known.
+    status: TrialStatus
 
     @property
     def metric(self) -> str | None:
@@ -85,11 +95,15 @@ def conduct(
     progress = Progress(most_runs(len(seeds), len(policies)))
 
     def run(task: Task) -> FinishedRun:
-        if (kept := runner.finished(task)) is not None:
-            progress.keep(str(task), kept.data.info.id)
-            return kept
-        with progress.run(str(task), task.steps) as on_step:
-            return runner.run(task, on_step)
+        runner.status.plan(progress.runs)
+        runner.status.start(task.role, task.seed, task.steps)
+        if (found := runner.finished(task)) is not None:
+            progress.keep(str(task), found.data.info.id)
+        else:
+            with progress.run(str(task), task.steps) as on_step:
+                found = runner.run(task, on_step)
+        runner.status.finish(found.data.info.id, runner.metric, found.score)
+        return found
 
     names = [f"policy{n}" if len(policies) > 1 else "policy" for n in range(1, len(policies) + 1)]
     arms = {"baseline": _PLAIN, **dict(zip(names, policies, strict=True))}
@@ -152,7 +166,5 @@ def _data(runs: Sequence[FinishedRun]) -> list[RunData]:
 
 
 def _rank(compared: Comparison) -> tuple[int, float]:
-    gap = compared.against_control
-    assert gap is not None
-    lag = gap.mean if compared.mode == "min" else -gap.mean
-    return -gap.side, lag if math.isfinite(lag) else math.inf
+    assert compared.against_control is not None
+    return rank(compared.against_control, compared.mode)

@@ -17,6 +17,7 @@ from typing import Self
 from gradsift.errors import GradsiftError
 from gradsift.trials.messages import Report, Request
 
+LAST_LINES = "The script's last lines"
 _POLL_S, _ENDING_S = 0.05, 3.0
 _SHOWN_LINES, _SHOWN_BYTES = 20, 8000
 _NOT_TEXT = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -107,4 +108,4 @@ def last_lines(log: Path) -> str:
     shown = [f"    {line}" for one in lines if (line := _NOT_TEXT.sub("", one).rstrip())]
     if not shown:
         return "The script printed nothing."
-    return "\n".join([f"The script's last lines, from {log}:", *shown[-_SHOWN_LINES:]])
+    return "\n".join([f"{LAST_LINES}, from {log}:", *shown[-_SHOWN_LINES:]])

@@ -48,7 +48,7 @@ class Progress:
     """Counts the `runs` of a trial, and times them."""
 
     def __init__(self, runs: int) -> None:
-        self._runs = runs
+        self.runs = runs
         self._count = 0
         # The last run to finish. A run that is under way has not shown its last evaluation.
         self._known: Pace | None = None
@@ -58,11 +58,11 @@ class Progress:
     def keep(self, what: str, run_id: int) -> None:
         self._count += 1
         self._say(
-            f"trial run {self._count} of {self._runs}: {what}, kept from before as run {run_id}"
+            f"trial run {self._count} of {self.runs}: {what}, kept from before as run {run_id}"
         )
 
     def drop(self, runs: int, why: str) -> None:
-        self._runs -= runs
+        self.runs -= runs
         self._say(f"{why}, so it needs no control runs of its own.")
 
     @contextlib.contextmanager
@@ -70,7 +70,7 @@ class Progress:
         """Gives the function to tell how many of the run's steps are done."""
         self._count += 1
         pace = Pace()
-        self._say(f"trial run {self._count} of {self._runs}: {what}{self._left(pace, steps)}")
+        self._say(f"trial run {self._count} of {self.runs}: {what}{self._left(pace, steps)}")
 
         def on_step(done: int) -> None:
             pace.see(done)
@@ -89,7 +89,7 @@ class Progress:
         each = (self._known or pace).seconds_for(steps)
         if each is None:
             return None
-        return max(0.0, each - pace.elapsed) + each * (self._runs - self._count)
+        return max(0.0, each - pace.elapsed) + each * (self.runs - self._count)
 
     def _estimate(self, pace: Pace, steps: int) -> None:
         if not self._estimated and (left := self._seconds_left(pace, steps)) is not None:

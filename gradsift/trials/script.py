@@ -23,6 +23,7 @@ from gradsift.trials.messages import Report, Request
 from gradsift.trials.procedure import FinishedRun, Task, accepted_steps, most_runs
 from gradsift.trials.process import last_lines
 from gradsift.trials.ranks import Ranks
+from gradsift.trials.status import TrialStatus
 
 STEPS, SEED = "{steps}", "{seed}"
 _MOST_PROFILED = 1000
@@ -70,6 +71,7 @@ class ScriptRunner:
         settings = command.arguments, command.total_steps, command.models, ranks.count
         self.folder = TrialFolder(command.script, self.path, settings)
         self.policy_file = self.folder.path / "policy.yaml"
+        self.status = TrialStatus(self.path, self.folder.key, command.script.name)
         self._command = command
         self._ranks = ranks
         self._pattern = command.pattern and (command.metric, command.pattern)
@@ -122,7 +124,7 @@ class ScriptRunner:
         if task.role == "baseline":
             self._check_evaluated(data, metric, task)
         self.metric = metric
-        return FinishedRun(data, finals[metric])
+        return FinishedRun.of(data, finals[metric])
 
     def _log(self, name: str) -> Path:
         return self.folder.path / f"{name}.log"
@@ -138,13 +140,17 @@ class ScriptRunner:
         steps = max(FEWEST_STEPS, min(_MOST_PROFILED, total // 10))
         request = self._command.request("trial-profile", total, 0, profiled_steps=steps)
         named = named_files(request.arguments)
-        with progress.profiling(steps, total, most_runs(self._command.seeds)) as on_step:
+        runs = most_runs(self._command.seeds)
+        self.status.plan(runs)
+        self.status.start("profile", 0, steps)
+        with progress.profiling(steps, total, runs) as on_step:
             report = self._execute(request, on_step)
         data = read_run(self.path, report.runs[-1])
         if report.steps < min(steps, accepted_steps(total).start):
             raise _other_length(total, str(report.steps))
         self.policy_file.unlink(missing_ok=True)  # It came from an earlier profile.
         self.folder.keep("profile", data, {}, report.sources, named)
+        self.status.finish(data.info.id)
         return data
 
     def _execute(self, request: Request, on_step: Callable[[int], None]) -> Report:
@@ -153,9 +159,11 @@ class ScriptRunner:
             while (code := process.wait()) is None:
                 report = process.report
                 on_step(report.steps)
+                self.status.stored_as(max(report.runs, default=0))
                 if report.profiled or self._problem(request, report):
                     self._ranks.stop()
                     break
+        self.status.stored_as(max(process.report.runs, default=0))
         if problem := self._problem(request, process.report):
             raise problem
         if code and not process.report.profiled:

@@ -56,6 +56,12 @@ def difference(ours: Sequence[float], theirs: Sequence[float], mode: Mode) -> Di
     return Difference(gap, deviation, pairs, side=side if clear else 0)
 
 
+def rank(against_control: Difference, mode: Mode) -> tuple[int, float]:
+    """Sorts policies from the best: by their verdicts, and then by their leads."""
+    lag = against_control.mean if mode == "min" else -against_control.mean
+    return -against_control.side, lag if math.isfinite(lag) else math.inf
+
+
 def t_tail(t: float, degrees: int) -> float:
     """The chance that Student's t exceeds `t`, by its finite series in the angle."""
     angle = math.atan(t / math.sqrt(degrees))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import statistics
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,10 +16,12 @@ from gradsift.advisor.comparison.metric_names import is_held_out
 from gradsift.errors import GradsiftError
 from gradsift.policy import Policy
 from gradsift.policy.schema import from_text
-from gradsift.records import Floats, Integers, RunData
+from gradsift.records import Floats, Integers, Metric, RunData
 
 #: A value that is logged for every batch is read as its mean over this many steps.
 WINDOW = 20
+# In half precision, the loss of a single batch can overflow without harm.
+_BROKEN_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,13 @@ class Curve(NamedTuple):
         """Each batch's mean with those of the `WINDOW` steps up to it. Evaluations stay apart."""
         if not self.per_batch:
             return self.values
-        firsts = np.searchsorted(self.steps, self.steps - WINDOW, side="right").tolist()
+        firsts = np.searchsorted(self.steps, self.steps - WINDOW, side="right")
+        ends = np.arange(1, len(firsts) + 1)
+        # Not by a running sum, in which one NaN would spoil every later window.
         with np.errstate(all="ignore"):
-            return np.array([self.values[a : b + 1].mean() for b, a in enumerate(firsts)])
+            sums = np.add.reduceat(np.append(self.values, 0.0), np.c_[firsts, ends].ravel())[::2]
+        means: Floats = sums / (ends - firsts)
+        return means
 
     def final(self) -> float:
         if not self.per_batch:
@@ -67,10 +74,16 @@ class Curve(NamedTuple):
         return mean(self.values[self.steps > self.steps[-1] - WINDOW].tolist())
 
 
+def has_diverged(logged: Mapping[str, Curve]) -> bool:
+    """Whether a run's training loss ended at NaN or infinity."""
+    loss = logged.get("loss")
+    return loss is not None and not np.isfinite(loss.values[-_BROKEN_STEPS:]).any()
+
+
 def final_in_words(value: float | None, spec: str = ".4g") -> str:
     if value is None:
         return "–"
-    return format(value, spec) if math.isfinite(value) else "diverged"
+    return format(value, spec) if math.isfinite(value) else "Diverged"
 
 
 def applied_policy(data: RunData) -> Policy | None:
@@ -106,16 +119,18 @@ def step_times(data: RunData) -> Floats:
 def curves(data: RunData) -> dict[str, Curve]:
     numbers = np.array([step.step for step in data.steps])
     elapsed = np.concatenate([[0.0], step_times(data).cumsum() / 1e3])
-    by_name: dict[str, list[tuple[int, float]]] = {}
+    by_name: dict[str, list[Metric]] = defaultdict(list)
     for metric in data.metrics:
-        by_name.setdefault(metric.name, []).append((metric.step, metric.value))
+        by_name[metric.name].append(metric)
     found = {}
     for name, logged in by_name.items():
-        steps, values = map(np.array, zip(*sorted(logged), strict=True))
+        logged.sort()
+        steps = np.array([one.step for one in logged])
         per_batch = len(steps) > 1 and not is_held_out(name) and np.median(np.diff(steps)) <= 1
-        latest = [data.last_logged.get((step, name), value) for step, value in sorted(logged)]
+        read = logged[-1:] if per_batch else logged
+        latest = [data.last_logged.get((one.step, name), one.value) for one in read]
         seconds = elapsed[np.searchsorted(numbers, steps, side="right")]
-        values = values if per_batch else np.array(latest)
+        values = np.array([one.value for one in logged] if per_batch else latest)
         found[name] = Curve(steps, values, seconds, bool(per_batch), latest[-1])
     return found
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from gradsift.advisor.comparison import metric_names
 from gradsift.advisor.comparison.differences import Difference, difference
-from gradsift.advisor.comparison.outcomes import WINDOW, Curve, Outcome, curves, mean
+from gradsift.advisor.comparison.outcomes import WINDOW, Curve, Outcome, curves, has_diverged, mean
 from gradsift.errors import GradsiftError
 from gradsift.records import Floats, Mode, RunData
 
@@ -39,11 +40,14 @@ class Quality:
         self.held_out = bool(metric) or metric_names.is_held_out(self.metric or "")
         usual = metric_names.mode_of(self.metric or "")
         self.mode: Mode = mode or usual or "min"
-        self._scores = scores or {
+        finals = scores or {
             run: logged[self.metric].last if self.held_out else logged[self.metric].final()
             for run, logged in self._curves.items()
             if self.metric is not None
         }
+        # A network of NaNs still has an accuracy, which must not pass for a result.
+        broken = {run for run, logged in self._curves.items() if has_diverged(logged)}
+        self._scores = {run: math.nan if run in broken else one for run, one in finals.items()}
         self.notes = []
         if usual not in (None, self.mode):
             self.notes.append(
