@@ -1,18 +1,22 @@
+import contextlib
+import functools
 import math
 import os
 import re
 import shutil
-import signal
-import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 from playwright.sync_api import expect, sync_playwright
 
 import gradsift
+from gradsift.dashboard.server import create_app
+from gradsift.store import locate
 from tests import zoo
+from tests.dashboard.browsing import visit
 from tests.dashboard.names import HOSTILE
-from tests.forking import FORKED_PYTHON
+from tests.dashboard.servers import Server
 
 expect.set_options(timeout=30_000)
 
@@ -63,44 +67,65 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=flags)
 
 
+@pytest.fixture(scope="session")
+def server():
+    with contextlib.closing(Server()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def apps():
+    return functools.cache(create_app)
+
+
 @pytest.fixture
-def page(browser):
-    """A page that fails its test on a console error, a failed request, or one to another host."""
-    page = browser.new_page(viewport={"width": 1280, "height": 900})
-    faults = []
+def serve(server, apps, capsys):
+    """Serves a database in place of the one before, and gives the address."""
+    yield lambda db, **options: server.start(apps(locate(db), **options))
+    server.stop()
+    assert "Traceback" not in capsys.readouterr().err
+
+
+@pytest.fixture
+def dashboard(serve, zoo_db):
+    return serve(zoo_db)
+
+
+@pytest.fixture(scope="session")
+def shared_page(browser):
+    """One tab for all tests, and the list of what has gone wrong in it."""
+    page, faults = browser.new_page(), []
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("pageerror", faults.append)
     page.on("dialog", faults.append)
     local = re.compile(r"(blob:)?http://127\.0\.0\.1:|data:")
     page.on("request", lambda request: local.match(request.url) or faults.append(request.url))
+    return page, faults
+
+
+@pytest.fixture
+def page(shared_page, server, serve):
+    """A page that fails its test on a console error, a failed request, or one to another host."""
+    page, faults = shared_page
+    faults.clear()
+    page.set_viewport_size({"width": 1280, "height": 900})
     yield page
     found = list(faults)
-    page.close()
+    page.unroute_all()
+    page.context.set_offline(False)
+    page.context.clear_cookies()
+    page.evaluate("location.protocol === 'http:' && sessionStorage.clear()")
+    if page.url.startswith(server.address) and page.locator("[data-problem=''] .sheet").count():
+        serve(Path(__file__).with_name("absent.db"))
+        visit(page, f"{server.address}/nowhere")  # A page that does not poll.
+    else:
+        page.goto("about:blank")
     assert found == []
 
 
 @pytest.fixture
-def serve():
-    """Starts `gradsift dashboard` on a database, and gives its address."""
-    started = []
-
-    def start(db, *options):
-        command = [
-            FORKED_PYTHON,
-            "-m",
-            "gradsift",
-            "dashboard",
-            "--port",
-            "0",
-            "--db",
-            db,
-            *options,
-        ]
-        started.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
-        said = next(line for line in started[-1].stderr if "the dashboard is at" in line)
-        return re.search(r"http://127\.0\.0\.1:\d+\S*", said).group().rstrip("/")
-
-    yield start
-    for server in started:
-        server.send_signal(signal.SIGINT)
-        assert (server.communicate(timeout=30)[1], server.returncode) == ("", 0)
+def failing_requests(shared_page, page):
+    """For a test that makes requests fail, which the browser reports as errors."""
+    yield
+    faults = shared_page[1]
+    faults[:] = [one for one in faults if not str(one).startswith("Failed to load resource")]

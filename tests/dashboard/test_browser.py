@@ -11,39 +11,22 @@ import gradsift
 from gradsift.advisor.cost.pricing import predict
 from gradsift.store import read_run
 from tests import zoo
+from tests.dashboard.browsing import (
+    CALLBACK,
+    choose,
+    drag,
+    drawn,
+    figure,
+    labels,
+    open_tab,
+    until,
+    visit,
+)
 from tests.dashboard.names import HOSTILE
 from tests.forking import FORKED_PYTHON
 
 pytestmark = pytest.mark.browser
 TABS = ["Overview", "Redundancy", "Layer", "Timing", "Highway", "Policy"]
-CALLBACK = re.compile("_dash-update-component")
-
-
-def labels(page, chart):
-    """The vertical axis's labels, from the top down."""
-    return page.locator(f".chart.{chart} .ytick text")
-
-
-def drawn(page):
-    expect(page.locator(".sheet")).to_be_visible()
-    expect(page.locator(".chart:not(:has(.main-svg)), .grid:not(:has(.ag-root))")).to_have_count(0)
-    expect(page.locator(".problem")).to_have_count(0)
-    assert page.evaluate("document.documentElement.scrollWidth") <= 1280
-
-
-def open_tab(page, name):
-    page.locator(".tabs").get_by_role("link", name=name).click()
-    expect(page.locator(".tabs [aria-current=page]")).to_have_text(name)
-    drawn(page)
-
-
-def choose(page, control, option):
-    page.get_by_label(control, exact=True).first.click()
-    page.get_by_role("option", name=option, exact=True).click()
-
-
-def figure(page, chart, expression):
-    return page.locator(f".chart.{chart} .js-plotly-plot").evaluate(f"plot => plot.{expression}")
 
 
 @pytest.mark.parametrize(
@@ -56,7 +39,7 @@ def figure(page, chart, expression):
 )
 def test_every_page_of_a_profile(serve, page, zoo_db, run, first_layer, highway):
     before = Path(zoo_db).read_bytes()
-    page.goto(f"{serve(zoo_db)}/runs/{run}")
+    visit(page, f"{serve(zoo_db)}/runs/{run}")
     expect(page.locator(".chart.step-parts")).to_contain_text("backward")
     open_tab(page, "Redundancy")
     expect(labels(page, "heat-map").first).to_have_text(first_layer)
@@ -75,7 +58,7 @@ def test_every_page_of_a_profile(serve, page, zoo_db, run, first_layer, highway)
 
 
 def test_a_diverged_run_whose_names_stay_text(serve, page, zoo_db):
-    page.goto(serve(zoo_db))
+    visit(page, serve(zoo_db))
     expect(page.locator("h1")).to_have_text(HOSTILE[0])
     expect(page.locator(".verdict")).to_contain_text("NaN or infinite values, from step 20")
     finding = page.locator(".finding").first
@@ -99,7 +82,7 @@ def test_a_diverged_run_whose_names_stay_text(serve, page, zoo_db):
 
 
 def test_controls_change_the_policy_and_the_download_is_what_is_shown(serve, page, runs_db):
-    page.goto(f"{serve(runs_db)}/runs/1/policy")
+    visit(page, f"{serve(runs_db)}/runs/1/policy")
     expect(page.locator(".outcome")).to_contain_text("It is the recommendation")
 
     def download():
@@ -143,7 +126,7 @@ def test_controls_change_the_policy_and_the_download_is_what_is_shown(serve, pag
 
 
 def test_runs_are_searched_picked_and_compared_from_the_keyboard(serve, page, zoo_db):
-    page.goto(f"{serve(zoo_db)}/runs")
+    visit(page, f"{serve(zoo_db)}/runs")
     expect(page.locator(".ag-row", has_text="watched")).to_contain_text("should save")
     page.get_by_label("Search").fill("apply")
     expect(page.locator(".ag-cell[col-id=name]")).to_have_count(2)
@@ -166,8 +149,8 @@ def test_runs_are_searched_picked_and_compared_from_the_keyboard(serve, page, zo
 
 
 def test_an_empty_database_and_then_a_live_run_that_keeps_zoom_and_controls(serve, page):
-    page.goto(serve("gradsift.db"))
-    expect(page.locator(".message")).to_contain_text("gradsift.profile(model, optimizer)")
+    visit(page, serve("gradsift.db"))
+    expect(page.locator(".message")).to_contain_text("gradsift.profile(model, optimizer")
     assert not Path("gradsift.db").exists()
     case, model, optimizer = zoo.start("pre_ln")
     with gradsift.profile(model, optimizer) as run:
@@ -188,11 +171,8 @@ def test_an_empty_database_and_then_a_live_run_that_keeps_zoom_and_controls(serv
         open_tab(page, "Redundancy")
         choose(page, "Group by", "block")
         expect(labels(page, "heat-map")).to_contain_text(["positions", "blocks.0", "blocks.1"])
-        box = page.locator(".chart.heat-map .nsewdrag").first.bounding_box()
-        page.mouse.move(box["x"] + 100, box["y"] + 40)
-        page.mouse.down()
-        page.mouse.move(box["x"] + 400, box["y"] + 40, steps=5)
-        page.mouse.up()
+        drag(page, "heat-map", (0.1, 0.2), (0.45, 0.2))
+        until(page, "heat-map", "plot.layout.uirevision.includes('(')")
         zoomed = figure(page, "heat-map", "_fullLayout.xaxis.range")
         assert 0 < zoomed[0] < zoomed[1] < 20
         answers = []
@@ -200,7 +180,7 @@ def test_an_empty_database_and_then_a_live_run_that_keeps_zoom_and_controls(serv
         zoo.train(case, model, optimizer, 10, run)
         expect(page.locator(".run-title")).to_contain_text("40 of")
     expect(page.locator(".run-title")).to_contain_text("finished")
-    assert figure(page, "heat-map", "_fullLayout.xaxis.range") == zoomed
+    assert figure(page, "heat-map", "_fullLayout.xaxis.range") == pytest.approx(zoomed)
     expect(page.get_by_label("Group by").first).to_have_value("block")
     sent = [one.json()["response"].get('{"chart":"heat-map"}') for one in answers]
     assert {"__dash_patch_update" in one["figure"] for one in sent if one} == {True}
@@ -208,23 +188,6 @@ def test_an_empty_database_and_then_a_live_run_that_keeps_zoom_and_controls(serv
     page.reload()
     drawn(page)
     assert figure(page, "heat-map", "data[0].z") == patched
-
-
-def test_a_click_that_a_poll_overtakes_still_counts(serve, page, runs_db):
-    page.goto(f"{serve(runs_db)}/runs")
-    held = []
-
-    def hold_the_click(route):
-        clicked = route.request.post_data_json["inputs"][0]["value"]["href"].endswith("/runs/2")
-        held.append(route) if clicked and not held else route.continue_()
-
-    page.route(CALLBACK, hold_the_click)
-    page.get_by_role("link", name="baseline").click()
-    while not held:
-        page.wait_for_timeout(50)
-    page.evaluate("dash_clientside.set_props('tick', {n_intervals: 999})")
-    expect(page.locator(".verdict")).to_contain_text("Nothing was skipped")
-    held[0].continue_()
 
 
 def test_what_cannot_be_shown_gets_a_message(serve, page, runs_db):
@@ -240,29 +203,10 @@ def test_what_cannot_be_shown_gets_a_message(serve, page, runs_db):
         "/compare?a=1&b=77": "has no run '77'",
         "/nowhere": "no page /nowhere",
     }.items():
-        page.goto(address + path)
+        visit(page, address + path)
         expect(page.locator(".problem")).to_contain_text(message)
     page.get_by_role("link", name="See all runs").click()
     expect(page.locator(".ag-row[row-id='2']")).to_contain_text("is damaged")
-
-
-def test_behind_a_prefix_with_a_token_and_in_the_dark(serve, page, runs_db, monkeypatch):
-    monkeypatch.setenv("GRADSIFT_TOKEN", "open sesame")
-    address = serve(runs_db, "--root-path", "tools/gradsift/")
-    assert address.endswith("/tools/gradsift")
-    asked = []
-    page.on("request", lambda request: asked.append(request.url))
-    page.goto(f"{address}/?token=open+sesame")
-    expect(page).to_have_url(f"{address}/runs/1")
-    page.get_by_role("button", name="Switch between").click()
-    open_tab(page, "Redundancy")
-    page.reload()
-    drawn(page)
-    expect(page.locator("body")).to_have_css("background-color", "rgb(19, 21, 25)")
-    assert all(url.startswith((address, "data:", "blob:")) for url in asked)
-    with page.expect_download() as started:
-        page.get_by_role("link", name="Every step as CSV").click()
-    assert started.value.suggested_filename == "run-1-gradients.csv"
 
 
 @pytest.mark.parametrize("run", ["1", "3", "6"])

@@ -1,64 +1,98 @@
 // The address is the only state. Links and controls change it, and the server draws from it.
 (function () {
+  const TYPING_MS = 200;
+  const RETRY_MS = 1500;
+  // A visit starts with each link that is followed. Every request has its own number.
   let visit = 0;
-  let change = 0;
-  let settled = null;
-  let runWide = [];
+  let request = 0;
+  // The latest answer that matched its request, and the timer for the next request.
+  let shown = null;
+  let timer;
+  let waiting = [];
+  let typedAt = -Infinity;
 
   const here = () => location.pathname + location.search;
-  const address = () => ({ href: here(), visit, change });
-  const ask = () => dash_clientside.set_props("address", { data: address() });
+  const query = () => new URLSearchParams(location.search);
+  const address = () => ({ href: here(), visit, request });
   const asText = (value) => (Array.isArray(value) ? JSON.stringify(value) : String(value ?? ""));
+  const frame = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done, 5)));
+  const hasArrived = () => shown?.address.visit === visit;
 
-  const runOf = (path) => path.match(/^.*\/runs\/\d+(?=\/|$)/)?.[0];
-
-  function replaceQuery(query) {
-    if (query.toString() === new URLSearchParams(location.search).toString()) return;
-    history.replaceState(null, "", `${location.pathname}?${query}`);
-    change += 1;
-    ask();
+  function ask(delay = 0) {
+    const send = () => dash_clientside.set_props("address", { data: address() });
+    request += 1;
+    clearTimeout(timer);
+    if (delay) timer = setTimeout(send, delay);
+    else send();
   }
 
-  // A run's pages are found again as they were left, and share the controls that are run-wide.
-  function resumed(href) {
-    const url = new URL(href, location);
-    if (runOf(location.pathname)) sessionStorage.setItem(location.pathname, location.search);
-    const [asked, now] = [new URLSearchParams(url.search), new URLSearchParams(location.search)];
-    if (!url.search && url.pathname !== location.pathname) {
-      url.search = sessionStorage.getItem(url.pathname) ?? "";
-    }
-    if (runOf(url.pathname) && runOf(url.pathname) === runOf(location.pathname)) {
-      for (const name of runWide) {
-        if (now.has(name) && !asked.has(name)) url.searchParams.set(name, now.get(name));
-      }
-    }
-    return url;
+  function askAgain(delay) {
+    clearTimeout(timer);
+    timer = setTimeout(() => ask(), delay);
   }
 
-  // Where a label on an axis leads: to the same place as a click on its row.
-  function labelLink(target) {
-    const tick = target.closest(".ytick, .xtick");
-    if (!tick) return undefined;
-    const plot = tick.closest(".js-plotly-plot");
-    const axis = plot._fullLayout[tick.matches(".ytick") ? "yaxis" : "xaxis"];
-    const at = tick.__data__.x;
-    return linkIn(plot.layout, axis.type === "category" ? axis._categories[at] : null);
-  }
-
-  function linkIn(layout, name) {
-    const href = name === null ? null : layout.meta?.links?.[name];
-    return typeof href === "string" ? href : undefined;
+  function answered(succeeded) {
+    for (const resolve of waiting.splice(0)) resolve(succeeded);
   }
 
   function go(href) {
-    if (href !== null) history.pushState(null, "", resumed(href));
+    if (href !== null) history.pushState(null, "", gradsiftMemory.recall(href));
+    gradsiftMemory.arrive();
     visit += 1;
     document.body.classList.add("waiting");
+    answered(false);
     ask();
   }
 
-  function download(button) {
-    const text = document.querySelector(".yaml pre")?.textContent;
+  // Null removes a parameter.
+  function change(parameters, delay = 0) {
+    const next = query();
+    for (const [name, value] of Object.entries(parameters)) {
+      if (value === null) next.delete(name);
+      else next.set(name, value);
+    }
+    if (!hasArrived() || next.toString() === query().toString()) return;
+    history.replaceState(null, "", `${location.pathname}?${next}`);
+    gradsiftMemory.edit();
+    ask(delay);
+  }
+
+  function readControls() {
+    if (!hasArrived()) return;
+    const [now, changed] = [query(), {}];
+    // From Dash, which may report a new layout's controls before it reports the answer.
+    const { controls } = dash_component_api.getLayout("shown").props.data;
+    for (const [name, first] of Object.entries(controls)) {
+      const ids = [{ control: name }, { choices: name }, { switch: name }];
+      const props = ids.map((id) => dash_component_api.getLayout(id)?.props).find(Boolean);
+      const value = props && asText(props.checked ?? props.value);
+      if (props && (value !== asText(first) || now.has(name))) changed[name] = value;
+    }
+    change(changed, performance.now() - typedAt < TYPING_MS ? TYPING_MS : 0);
+  }
+
+  // What was just typed reaches Dash only after a few turns of React and of Mantine's timers.
+  async function takeEdits() {
+    if (typedAt === -Infinity) return;
+    for (let turn = 0; turn < 3; turn += 1) await frame();
+    typedAt = -Infinity;
+    readControls();
+  }
+
+  // The element, once the page matches its controls. Null if the server cannot be asked.
+  async function upToDate(selector) {
+    await takeEdits();
+    if (shown?.address.request !== request) {
+      const answer = new Promise((resolve) => waiting.push(resolve));
+      ask();
+      if (!(await answer)) return null;
+      await frame();
+    }
+    return document.querySelector(selector);
+  }
+
+  async function download(button) {
+    const text = (await upToDate(".yaml pre"))?.textContent;
     if (!text) return;
     const link = document.createElement("a");
     link.href = URL.createObjectURL(new Blob([text], { type: "application/yaml" }));
@@ -67,34 +101,40 @@
     setTimeout(() => URL.revokeObjectURL(link.href), 10000);
   }
 
+  async function copy(button) {
+    const source = await upToDate(button.dataset.copy);
+    if (!source) return;
+    getSelection().selectAllChildren(source);
+    // Browsers offer `navigator.clipboard` only with TLS or on localhost.
+    button.textContent = document.execCommand("copy") ? "Copied" : "Press Ctrl-C";
+    setTimeout(() => (button.textContent = "Copy"), 3000);
+  }
+
+  async function follow(link) {
+    await takeEdits();
+    if (link.dataset.set) return change(JSON.parse(link.dataset.set));
+    const url = new URL(link.href);
+    for (const name of link.dataset.keep?.split(" ") ?? []) {
+      if (query().has(name)) url.searchParams.set(name, query().get(name));
+    }
+    go(url);
+  }
+
   addEventListener("popstate", () => go(null));
+  document.addEventListener("input", () => (typedAt = performance.now()));
 
   document.addEventListener("click", (event) => {
-    const button = event.target.closest("[data-download]");
-    if (button) download(button);
-    if (labelLink(event.target)) go(labelLink(event.target));
+    const button = event.target.closest("[data-download], [data-copy]");
+    if (button) (button.dataset.copy ? copy : download)(button);
+    if (event.target.id === "sign-in") location.reload();
+    const labelLink = gradsiftCharts.labelLink(event.target);
+    if (labelLink) go(labelLink);
     const link = event.target.closest("a[href]");
     const modified = event.button || event.ctrlKey || event.metaKey || event.shiftKey;
-    if (link?.dataset.set && !modified) {
+    if (link && !modified && !link.hasAttribute("download") && link.origin === location.origin) {
       event.preventDefault();
-      const query = new URLSearchParams(location.search);
-      for (const [name, value] of Object.entries(JSON.parse(link.dataset.set))) {
-        if (value === null) query.delete(name);
-        else query.set(name, value);
-      }
-      replaceQuery(query);
-    } else if (link && !modified && !link.hasAttribute("download") && link.origin === location.origin) {
-      event.preventDefault();
-      const [url, now] = [new URL(link.href), new URLSearchParams(location.search)];
-      for (const name of link.dataset.keep?.split(" ") ?? []) {
-        if (now.has(name)) url.searchParams.set(name, now.get(name));
-      }
-      go(url);
+      follow(link);
     }
-  });
-
-  document.addEventListener("mouseover", ({ target }) => {
-    target.closest(".ytick, .xtick")?.classList.toggle("linked", Boolean(labelLink(target)));
   });
 
   // A grid moves the focus from cell to cell, never onto the link in one.
@@ -110,69 +150,56 @@
     Badge: ({ value }) => React.createElement("span", { className: `badge ${value}` }, value),
   };
 
+  // The chart that set off the current callback, and what it reported.
+  function chartEvent() {
+    const { triggered_id: id, triggered } = dash_clientside.callback_context;
+    const plot = id && document.querySelector(`.chart.${id.chart} .js-plotly-plot`);
+    return plot && triggered[0].value ? [plot, triggered[0].value, id.chart] : [];
+  }
+
   window.dash_clientside = window.dash_clientside || {};
   window.dash_clientside.gradsift = {
-    arrive: address,
+    arrive() {
+      gradsiftConnection.watch(() => {
+        answered(false);
+        askAgain(RETRY_MS);
+      });
+      gradsiftMemory.arrive();
+      return address();
+    },
 
-    settle(shown) {
-      if (!shown || shown.address.visit !== visit || shown.address.change !== change) return;
-      if (shown.href !== here()) history.replaceState(null, "", shown.href);
-      runWide = shown.run_wide;
-      document.title = `${shown.title} · gradsift`;
+    settle(answer) {
+      if (answer?.address.visit !== visit) return;
+      const isNewPage = shown !== null && !hasArrived();
+      shown = answer;
+      if (answer.address.request !== request) return;
+      if (answer.href !== here()) history.replaceState(null, "", answer.href);
+      gradsiftMemory.settle(answer);
+      document.title = `${answer.title} · gradsift`;
       document.body.classList.remove("waiting");
-      if (settled !== null && settled !== visit) {
+      if (isNewPage) {
         scrollTo(0, 0);
         document.getElementById("page").focus({ preventScroll: true });
       }
-      settled = visit;
+      clearTimeout(timer);
+      if (answer.poll_ms) askAgain(answer.poll_ms);
+      answered(true);
     },
 
-    adjust(...values) {
-      const shown = values.pop();
-      if (!shown || shown.address.visit !== visit) return;
-      const query = new URLSearchParams(location.search);
-      for (const { id, value } of dash_clientside.callback_context.inputs_list.flat()) {
-        const [name] = Object.values(id);
-        const changed = asText(value) !== asText(shown.controls[name]);
-        if (name in shown.controls && (changed || query.has(name))) query.set(name, asText(value));
-      }
-      replaceQuery(query);
-    },
+    adjust: () => void readControls(),
 
     zoom() {
-      const { triggered_id: id, triggered } = dash_clientside.callback_context;
-      const plot = id && document.querySelector(`.chart.${id.chart} .js-plotly-plot`);
-      if (!plot || settled !== visit) return;
-      const query = new URLSearchParams(location.search);
-      const prefix = `zoom.${id.chart}.`;
-      for (const changed of Object.keys(triggered[0].value ?? {})) {
-        const [, name, what] = changed.match(/^([xy]axis\d*)\.(range|autorange)/) ?? [];
-        if (!name) continue;
-        const axis = plot._fullLayout[name];
-        const key = prefix + (axis.matches ?? name.replace("axis", ""));
-        const ends = axis.range.map((end) => (axis.type === "log" ? 10 ** end : end));
-        if (what === "autorange") query.delete(key);
-        else query.set(key, ends.map((end) => Number(end.toPrecision(8))).join("_"));
-        query.delete(`${prefix}of`);
-        if ([...query.keys()].some((one) => one.startsWith(prefix))) {
-          query.set(`${prefix}of`, plot.layout.meta.content);
-        }
-      }
-      replaceQuery(query);
+      const [plot, changes, name] = chartEvent();
+      if (plot) change(gradsiftCharts.zoomParameters(plot, changes, name, query()));
     },
 
-    follow(clicks, figures) {
-      const point = dash_clientside.callback_context.triggered[0]?.value?.points?.[0];
-      const { triggered_id: id, inputs_list: [charts] } = dash_clientside.callback_context;
-      if (!point || !id) return;
-      const figure = figures[charts.findIndex((chart) => chart.id.chart === id.chart)];
-      const href = linkIn(figure.layout, point.id ?? point.y);
-      if (href) return go(href);
-      const picked = figure.layout.meta?.picks;
-      if (!picked || settled !== visit) return;
-      const query = new URLSearchParams(location.search);
-      query.set(picked, Math.round(point.x));
-      replaceQuery(query);
+    click() {
+      const [plot, { points: [point] = [] } = {}] = chartEvent();
+      if (!point) return;
+      const { picks } = plot.layout.meta;
+      const href = gradsiftCharts.link(plot, point.id ?? point.y);
+      if (href) go(href);
+      else if (picks) change({ [picks]: Math.round(point.x) });
     },
 
     pick(selections) {
@@ -180,9 +207,9 @@
       if (!link) return;
       const ids = (selections[0] ?? []).map((row) => row.id).sort((a, b) => a - b);
       const ready = ids.length === 2 || ids.length === 3;
-      const query = new URLSearchParams(ids.map((id, at) => [["a", "b", "control"][at], id]));
+      const picked = new URLSearchParams(ids.map((id, at) => [["a", "b", "control"][at], id]));
       link.setAttribute("aria-disabled", !ready);
-      if (ready) link.href = `${link.dataset.compare}?${query}`;
+      if (ready) link.href = `${link.dataset.compare}?${picked}`;
       else link.removeAttribute("href");
     },
   };

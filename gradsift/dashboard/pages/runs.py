@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import time
 from typing import Any
 
@@ -11,12 +12,13 @@ from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.dashboard.ui.widgets import column
+from gradsift.store.location import Server
 
 # A verdict means reading a whole run. Those that do not fit in this time follow with the next poll.
 _VERDICT_BUDGET_S = 0.15
 _PROFILE = """import gradsift
 
-with gradsift.profile(model, optimizer):
+with gradsift.profile(model, optimizer, db={!r}):
     ...  # your training loop, unchanged"""
 _COLUMNS = [
     column("id", "Id", "d", maxWidth=56, minWidth=52),
@@ -33,14 +35,17 @@ _COLUMNS = [
 
 def first_run(builder: PageBuilder, cache: RunCache) -> list[Any]:
     builder.live = True
+    db, reads = str(cache.db), f"This dashboard reads {cache.db}. To read another, pass --db."
+    if isinstance(cache.db, Server) and (cache.db.url.password or cache.db.url.query):
+        reads += " The address is shown without its password and options, so add those to it."
     return [
         widgets.message(
             "No runs yet",
             "Wrap your training loop like this, and its run appears here as soon as it starts:",
-            widgets.code(_PROFILE),
+            widgets.code(_PROFILE.format(db)),
             "Or try gradsift on a small language model:",
-            widgets.code("gradsift demo"),
-            widgets.hint(f"This dashboard reads {cache.db}. To read another, pass --db."),
+            widgets.code(f"gradsift demo --no-serve --db {shlex.quote(db)}"),
+            widgets.hint(reads),
         )
     ]
 

@@ -6,8 +6,9 @@ import hashlib
 import hmac
 import ipaddress
 import re
+from html import escape
 
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import MutableHeaders, QueryParams
 from starlette.requests import HTTPConnection
 from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -24,10 +25,12 @@ _NEEDS_TOKEN = (
     "This dashboard needs a token. Use the value of GRADSIFT_TOKEN, or the token that was printed "
     "when the dashboard started."
 )
-_FORM = f"""<!DOCTYPE html><html lang="en"><title>gradsift</title><link rel="icon" href="data:,">
-<body style="color-scheme: light dark; font: 15px system-ui; margin: 15vh auto; width: 36em">
-<h1>gradsift</h1><p>{_NEEDS_TOKEN}</p>
-<form><label>Token <input name="token" type="password" autofocus></label> <button>Open</button>
+_WRONG_TOKEN = '<p role="alert"><b>That token is wrong.</b></p>'
+_FORM = """<!DOCTYPE html><html lang="en" style="color-scheme: light dark"><title>gradsift</title>
+<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">
+<body style="font: 15px system-ui; margin: 15vh auto; max-width: 36em; padding: 0 1em">
+<h1>gradsift</h1>{wrong}<p>{why}</p><form>{query}
+<label>Token <input name="token" type="password" autofocus required></label> <button>Open</button>
 </form></body></html>"""
 
 
@@ -100,13 +103,24 @@ class AccessMiddleware:
             return None
         challenge = {"WWW-Authenticate": "Bearer"}
         if "text/html" in request.headers.get("accept", "") and not path.startswith("/api/"):
-            return HTMLResponse(_FORM, 401, challenge)
+            return HTMLResponse(_sign_in_form(request.query_params), 401, challenge)
         return JSONResponse({"detail": _NEEDS_TOKEN}, 401, challenge)
 
     def _is_token(self, given: str | None) -> bool:
         return bool(
             given and self._token_digest and hmac.compare_digest(_digest(given), self._token_digest)
         )
+
+
+def _sign_in_form(query: QueryParams) -> str:
+    """Submitting a form replaces the address's query, so the form carries that along."""
+    fields = (
+        f'<input type="hidden" name="{escape(name)}" value="{escape(value)}">'
+        for name, value in query.items()
+        if name != "token"
+    )
+    wrong = _WRONG_TOKEN if "token" in query else ""
+    return _FORM.format(wrong=wrong, why=_NEEDS_TOKEN, query="".join(fields))
 
 
 def _digest(text: str) -> str:

@@ -38,6 +38,19 @@ _PAGES_REMEMBERED = 16
 _LARGEST_REQUEST = 8 * MAX_SIZE
 
 
+def _notices() -> html.Div:
+    """The style sheet shows the one for the problem that `connection.js` has found."""
+    stale = "This page is out of date, so nothing can be downloaded or copied from it."
+    again = html.Button("Sign in again", id="sign-in", className="button")
+    notices: dict[str, list[Any]] = {
+        "unreachable": [f"The dashboard's server does not answer. {stale} Trying again…"],
+        "signed-out": [f"You are no longer signed in. {stale} ", again],
+        "refused": [f"The server could not draw this view. {stale} Undo the last change."],
+    }
+    shown = [html.P(text, className=problem) for problem, text in notices.items()]
+    return html.Div(shown, className="notice", role="alert")
+
+
 def _layout(links: Links) -> dmc.MantineProvider:
     nav_links = [html.A(name.title(), href=links.to(name)) for name in ("runs", "compare")]
     theme = dmc.ColorSchemeToggle(
@@ -52,7 +65,7 @@ def _layout(links: Links) -> dmc.MantineProvider:
             # Where the browser wants to be, and what it was last sent.
             dcc.Store(id="address"),
             dcc.Store(id="shown"),
-            dcc.Interval(id="tick", interval=_POLL_MS, max_intervals=0),
+            _notices(),
             html.Header(html.Div(bar), className="bar"),
             html.Main(id="page", tabIndex=-1),
         ],
@@ -84,22 +97,16 @@ def create_dash(cache: RunCache, links: Links) -> Dash:
     @app.callback(
         Output("page", "children"),
         Output("shown", "data"),
-        Output("tick", "max_intervals"),
-        Output("tick", "interval"),
         *(Output({kind: ALL}, prop) for kind, prop in PARTS.items()),
         Input("address", "data"),
-        Input("tick", "n_intervals"),
         State("shown", "data"),
-        # No poll while an answer is due, or a slow page would be overtaken for ever.
-        running=[(Output("tick", "disabled"), True, False)],
     )
-    def show(address: dict[str, Any] | None, _: int, shown: dict[str, Any] | None) -> Any:
+    def show(address: dict[str, Any] | None, shown: dict[str, Any] | None) -> Any:
         if address is None:
             raise PreventUpdate
         shown = shown or {}
         same_visit = shown.get("address", {}).get("visit") == address["visit"]
-        href = shown["href"] if shown.get("address") == address else address["href"]
-        rendered = router.draw(cache, links, href, again=same_visit)
+        rendered = router.draw(cache, links, address["href"], again=same_visit)
         parts, key = rendered.builder.parts, secrets.token_hex(8)
         with lock:
             old = sent.pop(shown.get("key", ""), {})
@@ -112,13 +119,16 @@ def create_dash(cache: RunCache, links: Links) -> Dash:
                 patches.update(kind, old.get(part), parts[part]) if same_layout else no_update
                 for part in ((kind, output["id"][kind]) for output in outputs)
             ]
-            for kind, outputs in zip(PARTS, ctx.outputs_list[4:], strict=True)
+            for kind, outputs in zip(PARTS, ctx.outputs_list[2:], strict=True)
         ]
+        wait = _SOON_MS if rendered.builder.refresh_soon else _POLL_MS
         now = {
             "address": address,
             "href": rendered.href,
             "title": rendered.title,
             "run_wide": RUN_WIDE,
+            "is_problem": rendered.is_problem,
+            "poll_ms": wait if rendered.builder.live else None,
             "key": key,
             "outline": rendered.outline,
             "controls": shown["controls"] if same_layout else rendered.builder.controls,
@@ -127,8 +137,7 @@ def create_dash(cache: RunCache, links: Links) -> Dash:
         content = (
             no_update if same_layout else html.Div(rendered.content, key=key, className="sheet")
         )
-        wait = _SOON_MS if rendered.builder.refresh_soon else _POLL_MS
-        return content, now, -1 if rendered.builder.live else 0, wait, *updates
+        return content, now, *updates
 
     def in_browser(name: str, *wiring: Any) -> None:
         app.clientside_callback(ClientsideFunction("gradsift", name), *wiring)
@@ -140,9 +149,8 @@ def create_dash(cache: RunCache, links: Links) -> Dash:
         Input({"control": ALL}, "value"),
         Input({"choices": ALL}, "value"),
         Input({"switch": ALL}, "checked"),
-        State("shown", "data"),
     )
-    in_browser("follow", Input({"chart": ALL}, "clickData"), State({"chart": ALL}, "figure"))
+    in_browser("click", Input({"chart": ALL}, "clickData"))
     in_browser("zoom", Input({"chart": ALL}, "relayoutData"))
     in_browser("pick", Input({"grid": ALL}, "selectedRows"))
     return app

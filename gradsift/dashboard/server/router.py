@@ -27,6 +27,8 @@ class RenderedPage:
     href: str
     content: list[Any]
     builder: PageBuilder
+    #: Whether it only says why the page that was asked for cannot be shown.
+    is_problem: bool = False
 
     @property
     def outline(self) -> list[Any]:
@@ -59,7 +61,7 @@ def draw(cache: RunCache, links: Links, href: str, *, again: bool = False) -> Re
     builder = PageBuilder(query, links, cache.db)
     back = builder.link("See all runs", links.to("runs"), "button")
     content = [widgets.message(title, str(problem), back, kind="problem")]
-    return RenderedPage(title, _with_query(address.path, query), content, builder)
+    return RenderedPage(title, _with_query(address.path, query), content, builder, is_problem=True)
 
 
 def _with_query(path: str, query: Mapping[str, str | None]) -> str:

@@ -24,7 +24,6 @@ from gradsift.store import Database
 
 #: For each kind of part, the property that holds its content.
 PARTS = {"chart": "figure", "text": "children", "grid": "rowData", "choices": "data"}
-_TYPING_MS = 300
 _ROW_PX, _HEADER_PX = 34, 42
 
 
@@ -144,11 +143,12 @@ class PageBuilder:
             w=width,
             searchable=len(choices) > 12,
             allowDeselect=False,
-            limit=200,
+            # A large model has thousands of choices, which would slow the page while closed.
+            comboboxProps={"keepMounted": False},
         )
 
     def search(self, name: str, title: str, example: str) -> tuple[str, Any]:
-        options = {"label": title, "placeholder": example, "debounce": _TYPING_MS, "w": 220}
+        options = {"label": title, "placeholder": example, "w": 220}
         return self._control(dmc.TextInput, name, self.query.get(name, ""), **options)
 
     def number(
@@ -156,7 +156,7 @@ class PageBuilder:
     ) -> tuple[Any, Any]:
         """An empty field means the default."""
         value = self._number(name, default)
-        options |= {"label": title, "w": width, "debounce": _TYPING_MS // 3}
+        options |= {"label": title, "w": width}
         return value, self._control(
             dmc.NumberInput, name, "" if value is None else value, **options
         )[1]

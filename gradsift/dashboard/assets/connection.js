@@ -1,0 +1,30 @@
+// Shows a notice for as long as the server does not answer.
+window.gradsiftConnection = {
+  // Dash reports a failed callback only to the console, so its requests are watched here.
+  watch(onFailure) {
+    const TIMEOUT_MS = 30000;
+    const plainFetch = window.fetch;
+    let latest = 0;
+
+    window.fetch = async (url, options) => {
+      if (!String(url).includes("_dash-update-component")) return plainFetch(url, options);
+      const number = (latest += 1);
+      let [answer, problem] = [new Response(null, { status: 204 }), "unreachable"];
+      try {
+        const sent = await plainFetch(url, { ...options, signal: AbortSignal.timeout(TIMEOUT_MS) });
+        // A proxy may answer with its own sign-in page.
+        const isOurs = sent.headers.get("Content-Type")?.includes("json");
+        if (sent.ok && isOurs) [answer, problem] = [new Response(await sent.text(), sent), ""];
+        else if (sent.ok || sent.status === 401) problem = "signed-out";
+        else if (sent.status < 502) problem = "refused";
+      } catch {
+        // The server is unreachable. Dash is told that nothing has changed.
+      }
+      if (number === latest) {
+        document.body.dataset.problem = problem;
+        if (problem) onFailure();
+      }
+      return answer;
+    };
+  },
+};
