@@ -26,6 +26,7 @@ class RankSync:
 
     def __init__(self, target: Target, channel: RankChannel | None) -> None:
         self.distributed = channel is not None
+        self.rank = 0 if channel is None else channel.rank
         self._target = target
         self._channel = channel
 

@@ -69,6 +69,10 @@ class _SavedState(BaseModel):
     flags: FlagUse = "always"
     #: By a `highway` rule's place in the file: the k that it has risen to.
     risen: dict[int, NonNegativeInt] = {}
+    #: For each layer that has had enough zero rows: the latest step at which it had.
+    zero_rows: dict[str, NonNegativeInt] = {}
+    #: A step, and how many samples of rows were drawn in it.
+    row_samples: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
 
 
 def save(state: RunState, model: Model) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 from gradsift.policy.names import covers
@@ -26,6 +26,10 @@ class Action:
     def exact(self) -> bool:
         """Whether the gradients stay those of plain backpropagation, up to rounding."""
         return False
+
+    def exact_part(self) -> Action | None:
+        """What is left of it while the guards allow no change to the gradients."""
+        return self if self.exact else None
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,22 @@ class DropBranches(Action):
     """Leave these residual branches out of the backward pass."""
 
     branches: frozenset[str]
+
+
+@dataclass(frozen=True)
+class SkipRows(Action):
+    """Leave the zero rows of a gradient out of the backward matrix products of these modules."""
+
+    modules: frozenset[str]
+    #: Above 0, rows are also sampled for the weight gradient, which adds this share of variance.
+    variance: float = 0.0
+
+    @property
+    def exact(self) -> bool:
+        return not self.variance
+
+    def exact_part(self) -> SkipRows:
+        return replace(self, variance=0.0)
 
 
 @dataclass(frozen=True)
@@ -141,7 +161,11 @@ class StepPlan:
 
     def exact_only(self, held_by: Collection[str]) -> StepPlan:
         """What is left of the plan when these guards stop all skipping."""
-        return StepPlan(tuple(one for one in self.actions if one.exact), frozenset(held_by))
+        return StepPlan(exact_parts(self.actions), frozenset(held_by))
+
+
+def exact_parts(actions: Iterable[Action]) -> tuple[Action, ...]:
+    return tuple(filter(None, (action.exact_part() for action in actions)))
 
 
 def union(sets: Iterable[frozenset[_T]]) -> frozenset[_T]:

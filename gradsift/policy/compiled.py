@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gradsift.policy.actions import DropBranches, SkipParameters, Truncate, union
+from gradsift.policy.actions import DropBranches, SkipParameters, SkipRows, Truncate, union
 from gradsift.policy.resolved import ResolvedPolicy
 from gradsift.policy.rules.base import ResolvedRule
 from gradsift.records import Model, some_of
@@ -58,6 +58,11 @@ def _why_not(resolved: ResolvedRule, policy: ResolvedPolicy) -> str | None:
             works = any(_part_of(model, number) is None for number in covered)
         why = "a residual branch that holds compiled code cannot be left out of the backward pass"
         return None if works else f"{why}; train the plain model, or remove the rule"
+    if issubclass(rule.action_type, SkipRows):
+        if not set(model.layers).isdisjoint(targets.modules):
+            return None
+        why = "the matrix products inside compiled code cannot be changed"
+        return f"{why}; train the plain model, or remove the rule"
     in_time = all(isinstance(one, Truncate) and one.along == "time" for one in resolved.actions)
     if in_time and all(model.compiled_part(name) is None for name in targets.modules):
         return None

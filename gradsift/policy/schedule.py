@@ -18,6 +18,7 @@ from gradsift.policy.actions import (
     SkipLayer,
     SkipParameters,
     StepPlan,
+    exact_parts,
     union,
 )
 from gradsift.policy.history import History
@@ -104,6 +105,7 @@ class Schedule:
         for resolved in self._rules:
             if resolved.requested_start <= step < min(resolved.start, resolved.end):
                 context.held_by.add("warmup")
+                others += exact_parts(resolved.actions)
             for action in resolved.rule.plan(resolved, context) if resolved.acts(step) else ():
                 if isinstance(action, SkipLayer):
                     requests.append(action)

@@ -40,6 +40,12 @@ _LINEAR = re.compile(
     r"(Addmm|Mm|Bmm|Convolution|T|Transpose|Permute|View|UnsafeView|Reshape\w*|Expand|Clone|ToCopy"
     r"|Mul|NativeDropout)Backward"
 )
+_RESHAPES = re.compile(r"(View|UnsafeView|ReshapeAlias)Backward0")
+_POINTWISE = re.compile(
+    r"(Add|Sub|Mul|Div|Neg|Pow|Rsqrt|Gelu|Silu|Relu|Tanh|Sigmoid|NativeDropout|ToCopy|Clone|Alias)"
+    r"Backward\d|(Mean|Sum)Backward1"
+)
+_ROW_NORM = re.compile(r"(NativeLayerNorm|FusedRmsNorm)Backward0")
 _KEEPS_FACTOR = re.compile(r"(Add|Sub|Mul|Div|Neg|Sum|Mean|ToCopy|Stack|View|Squeeze)Backward")
 
 
@@ -56,6 +62,21 @@ def is_linear(name: str) -> bool:
 def only_rearranges(name: str) -> bool:
     """Whether its result holds its input's values, or some of them."""
     return _REARRANGES.match(name) is not None
+
+
+def only_reshapes(name: str) -> bool:
+    """Whether its result holds all of its input's values, in their order."""
+    return _RESHAPES.fullmatch(name) is not None
+
+
+def is_pointwise(name: str) -> bool:
+    """Whether it mixes elements only along the dimensions in which it changes the shape."""
+    return _POINTWISE.fullmatch(name) is not None
+
+
+def is_row_norm(name: str) -> bool:
+    """Whether it is a layer norm or an RMS norm."""
+    return _ROW_NORM.fullmatch(name) is not None
 
 
 def keeps_factor(name: str) -> bool:

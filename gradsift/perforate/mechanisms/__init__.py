@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gradsift.perforate.mechanisms.base import Mechanism
 from gradsift.perforate.mechanisms.drop_branches import DropBranchesMechanism
+from gradsift.perforate.mechanisms.rows import SkipRowsMechanism
 from gradsift.perforate.mechanisms.skip import SkipParametersMechanism
 from gradsift.perforate.mechanisms.truncate import TruncateMechanism
 from gradsift.policy.resolved import ResolvedPolicy
@@ -13,6 +14,7 @@ MECHANISMS: list[type[Mechanism]] = [
     DropBranchesMechanism,
     SkipParametersMechanism,
     TruncateMechanism,
+    SkipRowsMechanism,
 ]
 
 

@@ -14,10 +14,12 @@ from gradsift.policy.rules.freeze import Freeze
 from gradsift.policy.rules.highway import Highway
 from gradsift.policy.rules.magnitude import Magnitude
 from gradsift.policy.rules.periodic import Periodic
+from gradsift.policy.rules.rows import Rows
 from gradsift.policy.section import unknown_key
 
 #: In the order in which the dashboard offers them.
 RULES: list[type[Rule]] = [
+    Rows,
     Freeze,
     BranchDrop,
     Periodic,

@@ -79,6 +79,11 @@ class TensorHooks:
     def stop(self) -> None:
         REGISTER_HOOK.stop(self._on_register)
 
+    def any_besides(self, parameters: Iterable[Tensor]) -> bool:
+        """Whether any tensor but these has a hook."""
+        theirs = {id(table) for table in map(_backward_hooks, parameters)}
+        return any(table and key not in theirs for key, table in list(self._tables.items()))
+
     def skip_none(self) -> Callable[[], None] | None:
         """Until the result is called, they are not called for a tensor that gets no gradient."""
         if not self._tables:

@@ -1,0 +1,5 @@
+"""Carries out `SkipRows`."""
+
+from gradsift.perforate.mechanisms.rows.mechanism import SkipRowsMechanism
+
+__all__ = ["SkipRowsMechanism"]

@@ -1,0 +1,113 @@
+"""Finds the nodes of linear layers in the graph, while the forward pass makes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradsift.attach.compat import autograd, node_names
+from gradsift.attach.compat.backward.hooks import ModuleHook
+from gradsift.attach.compat.backward.products import Linear, linear_of
+from gradsift.attach.compat.tensors import tensors_in
+from gradsift.attach.graph.zero_rows import RECURRENT
+from gradsift.attach.model.target import Target
+from gradsift.records import Flags, ancestors
+
+_KEY = "gradsift_rows"
+
+
+@dataclass(eq=False)
+class LinearNode:
+    """What is known of one hooked node. It does not hold the node, which holds it."""
+
+    layer: str
+    linear: Linear
+    #: Whether its second matrix is a parameter, and not an activation.
+    has_weight: bool
+    #: How many of its rows, one after another, belong to one example.
+    rows_in_example: int
+    hook_id: int = 0
+    #: In the current pass: the nodes from which its gradient comes, if that is known, and then
+    #: the rows of that gradient that may be nonzero.
+    sources: Collection[LinearNode] = ()
+    kept: Flags | None = None
+
+
+def record_of(node: Any) -> LinearNode | None:
+    return node.metadata.get(_KEY) if linear_of(node) else None
+
+
+class LinearNodes:
+    """A listener of forward calls. A node belongs to the innermost module that made it."""
+
+    def __init__(self, target: Target, hook: Callable[[LinearNode], Callable[..., Any]]) -> None:
+        self._target = target
+        self._hook = hook
+        self._wanted: frozenset[str] = frozenset()
+        self._names: dict[nn.Module, str] = {}
+        self._started: dict[nn.Module, int] = {}
+        self._seen: set[int] = set()
+        self._before_call = ModuleHook(self._on_input, before=True)
+        self._after_call = ModuleHook(self._on_output)
+
+    def choose(self, wanted: frozenset[str], compiled: Collection[str]) -> None:
+        """The modules inside those are followed too, to tell their nodes apart."""
+        named = zip(self._target.module_names, self._target.modules, strict=True)
+        above = ((name, module, {*ancestors(name)}) for name, module in named)
+        self._names = {
+            module: name
+            for name, module, path in above
+            if not path.isdisjoint(wanted) and path.isdisjoint(compiled)
+        }
+        recurrent = (name for module, name in self._names.items() if isinstance(module, RECURRENT))
+        self._wanted = wanted.difference(recurrent)
+
+    def enter(self, module: nn.Module | None) -> None:
+        self._before_call.add(self._names)
+        self._after_call.add(self._names)
+        if module is not None:
+            self._on_input(module)
+
+    def leave(self) -> None:
+        self._before_call.remove()
+        self._after_call.remove()
+        self._started.clear()
+        self._seen.clear()
+
+    def _on_input(self, module: nn.Module) -> None:
+        self._started[module] = autograd.next_sequence_number()
+
+    def _on_output(self, module: nn.Module, output: Any) -> None:
+        tensors = (output,) if isinstance(output, Tensor) else tuple(tensors_in(output))
+        name, first = self._names[module], self._started.get(module, 0)
+        nodes = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+        visited = set(nodes)
+        for node in nodes:
+            if (sequence := autograd.sequence_number(node)) < first:
+                continue
+            if sequence not in self._seen and (linear := linear_of(node)):
+                self._seen.add(sequence)
+                if name in self._wanted:
+                    self._add(node, name, linear, tensors[0])
+            for below, _ in node.next_functions:
+                if below is not None and below not in visited:
+                    visited.add(below)
+                    nodes.append(below)
+
+    def _add(self, node: Any, layer: str, linear: Linear, output: Tensor) -> None:
+        # Examples are along the first dimension. In a batch of one, each row counts as an example.
+        batch = len(output) if output.dim() and not output.is_nested else 1
+        each = linear.rows // batch if batch > 1 and linear.rows % batch == 0 else 1
+        weight = node.next_functions[linear.weight_slot][0]
+        record = node.metadata[_KEY] = LinearNode(layer, linear, _is_parameter(weight), each)
+        record.hook_id = node.register_prehook(self._hook(record)).id
+
+
+def _is_parameter(node: Any) -> bool:
+    """Or a part of one, also if it was cast or transposed."""
+    while node is not None and node_names.only_rearranges(node.name()):
+        node = node.next_functions[0][0]
+    return autograd.is_accumulator(node) and isinstance(autograd.leaf_of(node), nn.Parameter)
