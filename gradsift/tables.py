@@ -26,6 +26,7 @@ from gradsift.records import (
     MAGNITUDE_EDGES,
     SCOPES,
     TIMINGS,
+    ZERO_ROWS,
     Flags,
     Integers,
     Kernel,
@@ -157,7 +158,7 @@ _TABLES: dict[str, Callable[[RunData], _Table]] = {
     "steps": lambda data: _from_records(
         data.steps, Step, first=("step", "wall_ms", "data_ms", "optimizer_ms", "lr")
     ),
-    "timings": lambda data: _from_series(data, TIMINGS, layer=data.model.modules),
+    "timings": lambda data: _from_series(data, (*TIMINGS, ZERO_ROWS), layer=data.model.modules),
     "kernels": lambda data: _from_records(data.kernels, Kernel),
     "histograms": _histograms,
     "heads": lambda data: _from_series(data, HEADS, layer=data.model.modules),

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from tasks.long import IGNORED, MixedPrecision, fortune_topics, split
 from tasks.short import MINILM, Supervised, Task, TopicClassifier
-from torch import nn
 
 DISTILGPT2 = "distilbert/distilgpt2"
 TOKENS, HELD_OUT = 64, 1000

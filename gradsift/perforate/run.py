@@ -120,7 +120,7 @@ class AppliedRun(Run):
             kind(context) for kind in mechanisms_for(self._planner.schedule.resolved)
         ]
         self._savings = Savings()
-        self._skipping: set[int] = set()
+        self._skipping: dict[int, list[str]] = {}
         #: Told the number of steps done, in place of the closing line. A trial shows its own.
         self._progress: Callable[[int], None] | None = None
         self._next_plan = self._planner.plan(start_step)
@@ -270,15 +270,14 @@ class AppliedRun(Run):
         pending.skips = self._skip_recorder.skips(pending.step, done)
         pending.columns["held_by"] = ",".join(sorted(plan.held_by)) or None
         if pending.skips:
-            self._skipping.add(pending.step)
+            self._skipping[pending.step] = [skip.rule for skip in pending.skips]
         self._planner.end_step()
         self._next_plan = self._planner.plan(pending.step + 1)
         self._install(pending.step + 1)
 
     def _on_stored(self, record: StepRecord) -> None:
         step = record.step
-        self._savings.add(step, skipped=step.step in self._skipping)
-        self._skipping.discard(step.step)
+        self._savings.add(step, self._skipping.pop(step.step, ()))
         if self._progress is not None:
             self._progress(self._savings.steps)
 

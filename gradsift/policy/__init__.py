@@ -1,6 +1,13 @@
 """The policy: its file, its rules, and the actions that they plan for each step. It is pure."""
 
-from gradsift.policy.actions import Action, DropBranches, SkipParameters, SkipRows, StepPlan, Truncate
+from gradsift.policy.actions import (
+    Action,
+    DropBranches,
+    SkipParameters,
+    SkipRows,
+    StepPlan,
+    Truncate,
+)
 from gradsift.policy.guards import Guards
 from gradsift.policy.history import History
 from gradsift.policy.rules.base import Rule

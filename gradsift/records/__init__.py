@@ -25,6 +25,7 @@ from gradsift.records.statistics import (
     SAVED_ABOVE,
     TIMINGS,
     UPDATE_TIMES,
+    ZERO_ROWS,
     Memory,
 )
 from gradsift.records.step import Kernel, Metric, Skip, Step, StepRecord
@@ -48,6 +49,7 @@ __all__ = [
     "SCOPES",
     "TIMINGS",
     "UPDATE_TIMES",
+    "ZERO_ROWS",
     "Branch",
     "Engine",
     "Event",

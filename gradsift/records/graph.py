@@ -22,6 +22,11 @@ class Node:
     outside: bool = False
     #: The compiled module that it is part of. Such a module's nodes run together or not at all.
     compiled: str | None = None
+    #: For a linear layer with zero rows: its module, the share of its rows that the `rows` rule
+    #: would leave out, and what finding them and gathering the others would cost.
+    module: int | None = None
+    zero_rows: float = 0.0
+    rows_ms: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -53,3 +58,5 @@ class Graph:
     host_times: bool = False
     #: On an accelerator: the share of the untraced steps in which it waited for work.
     host_bound_share: float = 0.0
+    #: The share of the sequences' positions at which no linear layer got a gradient.
+    padding: float = 0.0

@@ -10,6 +10,8 @@ import numpy as np
 NORM_DECAY = 0.99
 #: Series with one column for each of `Model.modules`.
 TIMINGS = ("forward_ms", "backward_ms", "input_grad_ms", "weight_grad_ms", "optimizer_ms")
+#: Likewise: the share of the rows of a linear layer's gradient that are all zero.
+ZERO_ROWS = "zero_rows"
 HEADS = ("mean_cosine", "max_cosine")
 #: Likewise, the columns of the `activations` table.
 ACTIVATIONS = ("mean", "std", "abs_max", "zero_share", "dead_share", "saved_bytes")

@@ -27,6 +27,7 @@ from gradsift.records import (
     SAVED_ABOVE,
     TIMINGS,
     UPDATE_TIMES,
+    ZERO_ROWS,
     Kernel,
     Memory,
     Metric,
@@ -156,7 +157,7 @@ def _read(connection: sa.Connection, info: RunInfo, known: RunData | None) -> Ru
     model = MODEL.validate_json(documents["model"])
     series = {one.name: Series.empty(len(model.parameters)) for one in statistics.stored()}
     by_module = (*TIMINGS, *HEADS, *ACTIVATIONS, DEAD_AFTER, SATURATED_AFTER, FP16_RANGE)
-    series |= dict.fromkeys(by_module, Series.empty(len(model.modules)))
+    series |= dict.fromkeys((*by_module, ZERO_ROWS), Series.empty(len(model.modules)))
     series[SAVED_ABOVE] = Series.empty(len(model.parameters))
     series[MEMORY] = Series.empty(len(dataclasses.fields(Memory)))
     series[UPDATE_TIMES] = Series.empty(len(model.optimizer_names))

@@ -12,7 +12,7 @@ import numpy as np
 
 from gradsift import statistics
 from gradsift.advisor.analysis.groups import groups
-from gradsift.records import TIMINGS, Flags, Floats, RunData, Series
+from gradsift.records import TIMINGS, ZERO_ROWS, Flags, Floats, RunData, Series
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class LayerSummary:
     trains: bool
     #: What its forward pass saves for the backward pass.
     saved_bytes: int | None
+    #: For a linear layer: the share of its gradient's rows that are all zero.
+    zero_rows: float | None = None
 
 
 def by_layer(data: RunData, statistic: str, columns: list[list[int]] | None = None) -> Series:
@@ -147,6 +149,15 @@ def summarize(
     }
     saved = dict(zip(model.modules, medians(data.series["saved_bytes"].values), strict=True))
 
+    counted = data.series[ZERO_ROWS]
+    zero_rows = {
+        name: float(values[measured].mean())
+        for name, values, measured in zip(
+            model.modules, counted.values.T, counted.measured.T, strict=True
+        )
+        if measured.any()
+    }
+
     summaries = []
     for name, modules in members.items():
         timed = [times[one] for one in modules if one in times]
@@ -160,6 +171,7 @@ def summarize(
         if progress is not None and backward:
             redundancy = max(0.0, 1 - progress / (backward / all_backward))
         sizes = [size for one in modules if (size := saved.get(one)) is not None]
+        shares = [zero_rows[one] for one in modules if one in zero_rows]
         own = [model.parameters[number] for number in parameters[name]]
         summaries.append(
             LayerSummary(
@@ -171,6 +183,7 @@ def summarize(
                 redundancy=redundancy,
                 trains=any(parameter.trainable for parameter in own),
                 saved_bytes=int(sum(sizes)) if sizes else None,
+                zero_rows=sum(shares) / len(shares) if shares else None,
                 **{statistic: values.get(name) for statistic, values in usual.items()},
             )
         )

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
+from gradsift.policy.rules.rows import Rows
 from gradsift.records import RunData, Step
 
 # The allocator and the caches are still cold in these.
 _COLD_STEPS = 2
+_ROWS = Rows().kind
 
 
 @dataclass
@@ -24,15 +28,22 @@ class Savings:
     _full_ms: float = 0.0
     _skipping: int = 0
     _skipping_ms: float = 0.0
+    #: A step in which the `rows` rule finds nothing has another kind of batch than the others.
+    _depends_on_batch: bool = False
 
     @classmethod
     def of(cls, data: RunData) -> Savings:
-        savings, skipping = cls(), {skip.step for skip in data.skips}
+        savings, rules = cls(), defaultdict(list)
+        for skip in data.skips:
+            rules[skip.step].append(skip.rule)
         for step in data.steps:
-            savings.add(step, skipped=step.step in skipping)
+            savings.add(step, rules.get(step.step, ()))
         return savings
 
-    def add(self, step: Step, *, skipped: bool) -> None:
+    def add(self, step: Step, rules: Collection[str]) -> None:
+        """`rules` has the kinds of rule that skipped anything in the step."""
+        skipped = bool(rules)
+        self._depends_on_batch |= _ROWS in rules
         self.steps += 1
         self.skipping_steps += skipped
         self._ms += step.wall_ms
@@ -47,8 +58,8 @@ class Savings:
 
     @property
     def full_step_ms(self) -> float | None:
-        """None if every step skipped something."""
-        return self._full_ms / self._full if self._full else None
+        """None if no step shows it."""
+        return self._full_ms / self._full if self._full and not self._depends_on_batch else None
 
     @property
     def seconds(self) -> float | None:
@@ -66,7 +77,8 @@ class Savings:
             return f"Nothing was skipped in {self.steps} steps."
         skipped = f"The policy skipped work in {self.skipping_steps} of {self.steps} steps"
         if self.seconds is None or self.share is None:
-            return f"{skipped}. The saving is unknown, as no step without skipping was timed."
+            like = "comparable " if self._full else ""
+            return f"{skipped}. The saving is unknown, as no {like}step without skipping was timed."
         if self.seconds <= 0:
             return f"{skipped}, but those were no faster than {self._full} steps without skipping."
         return (

@@ -6,6 +6,7 @@ where a layer sits matters more than its size: one trainable embedding keeps a w
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from gradsift.advisor.cost.highway_speed import Speeds
 from gradsift.advisor.cost.replay import SimulatedRun, simulate
-from gradsift.policy import Policy, StepPlan, Truncate
+from gradsift.policy import Policy, SkipRows, StepPlan, Truncate
 from gradsift.records import Flags, Floats, Graph, Model, RunData
 
 #: Stands in for an unknown length, which hardly matters to a policy that counts in shares.
@@ -49,6 +50,15 @@ def saving(simulated: SimulatedRun, data: RunData) -> float:
         own += _bookkeeping_ms(data, graph)
     own += len(compiled_sets(simulated.plans)) * graph.compile_ms / max(simulated.edges[-1], 1)
     return min(1.0, (saved - own) / graph.step_ms)
+
+
+def exact_saving(simulated: SimulatedRun, data: RunData) -> float:
+    """The part of `saving` that leaves the gradients as they are: that of the exact rules alone."""
+    plans = [plan.exact_only(()) for plan in simulated.plans]
+    if not any(plan.actions for plan in plans):
+        return 0.0
+    exact = dataclasses.replace(simulated, plans=plans, elements_read=0.0, elements_copied=0.0)
+    return saving(exact, data)
 
 
 def compiled_sets(plans: Sequence[StepPlan]) -> set[frozenset[int]]:
@@ -100,7 +110,7 @@ def saved_ms(plans: Sequence[StepPlan], model: Model, graph: Graph) -> Floats:
     names = (branch.name for branch in model.branches or ())
     kept = dict(zip(names, _bits(~dropped_flags(plans, model)), strict=True))
 
-    nodes = graph.nodes
+    nodes, compacting = graph.nodes, _skipping_rows(plans, model)
     # Whether the backward pass needs each node, and whether the forward pass records it.
     needed, recorded = [0] * len(nodes), [0] * len(nodes)
     for index, node in reversed(list(enumerate(nodes))):
@@ -132,9 +142,17 @@ def saved_ms(plans: Sequence[StepPlan], model: Model, graph: Graph) -> Floats:
             reached[below] = reached.get(below, 0) | runs
         if node.parameter is not None and model.parameters[node.parameter].trainable:
             updated[node.parameter] |= runs
-        for share, below in zip(node.shares, node.inputs, strict=False):
-            spent[runs & (recorded if node.compiled in parts else needed)[below]] += node.ms * share
-        spent[runs] += node.ms * (1 - sum(node.shares))
+        wanted = recorded if node.compiled in parts else needed
+        shares = [(s, runs & wanted[n]) for s, n in zip(node.shares, node.inputs, strict=False)]
+        shares.append((1 - sum(node.shares), runs))
+        compacts = compacting.get(node.module, 0) if node.compiled is None else 0
+        left_out = node.zero_rows if compacts else 0.0
+        for share, bits in shares:
+            spent[bits] += node.ms * share * (1 - left_out)
+        if compacts:
+            for share, bits in shares:
+                spent[bits & ~compacts] += node.ms * share * left_out
+            spent[always ^ (runs & compacts)] -= node.rows_ms
         spent[recorded[index]] += node.ms * graph.forward_relief
 
     stale = _bits(flags([plan.stale for plan in plans], width))
@@ -148,6 +166,19 @@ def saved_ms(plans: Sequence[StepPlan], model: Model, graph: Graph) -> Floats:
     if graph.hidden_ms:  # A shorter backward pass leaves more of the all-reduce to wait for.
         saved = saved.clip(max=max(0.0, sum(node.ms for node in nodes) - graph.hidden_ms))
     return saved + _unspent(after, len(plans))
+
+
+def _skipping_rows(plans: Sequence[StepPlan], model: Model) -> dict[int | None, int]:
+    """For each module: the plans that leave out its zero rows."""
+    by_modules: dict[frozenset[str], int] = defaultdict(int)
+    for number, plan in enumerate(plans):
+        for action in plan.of(SkipRows):
+            by_modules[action.modules] |= 1 << number
+    found: dict[int | None, int] = defaultdict(int)
+    for modules, bits in by_modules.items():
+        for number, name in enumerate(model.modules):
+            found[number] |= bits * (name in modules)
+    return found
 
 
 def _unspent(spent: dict[int, float], plans: int) -> Floats:

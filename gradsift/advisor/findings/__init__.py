@@ -53,6 +53,7 @@ CHECKS = [
     timing.slow_rank,
     timing.slow_optimizer,
     timing.page_faults,
+    timing.padding,
     timing.idle_branches,
 ]
 

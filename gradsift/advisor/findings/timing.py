@@ -15,13 +15,14 @@ from gradsift.advisor.cost.reliability import ALLOCATOR, heavy_faults, is_host_b
 from gradsift.advisor.findings.check import Observation, check
 from gradsift.advisor.findings.run_statistics import MIN_STEPS, FlaggedLayers, RunStatistics
 from gradsift.policy import StepPlan
-from gradsift.records import UPDATE_TIMES
+from gradsift.records import UPDATE_TIMES, ZERO_ROWS
 
 # The shares of a step from which each thing is reported.
 _COSTLY_BACKWARD = 0.1
 _WAITING = 0.3
 _SLOW_OPTIMIZER = 0.05
 _RANK_LAG = 0.1
+_PADDING = 0.1
 _IDLE_TIME = 0.15
 # A rank that is the slowest in this share of steps is named as the cause.
 _MOSTLY_SLOWEST = 0.8
@@ -154,6 +155,25 @@ def page_faults(run: RunStatistics) -> Iterator[Observation]:
             "This usually means that the allocator hands memory back to the system at every step, "
             f"and then asks for it again. With glibc, start Python with {ALLOCATOR} to stop that.",
             time_at_stake=faults.share,
+        )
+
+
+@check("Time spent on padding", statistic=ZERO_ROWS)
+def padding(run: RunStatistics) -> Iterator[Observation]:
+    graph = priceable(run.data)
+    if graph is None or graph.host_times or not run.long_enough:
+        return
+    forward_ms = sum(time.forward for time in module_times(run.data).values())
+    passes = min(1.0, (forward_ms + sum(node.ms for node in graph.nodes)) / graph.step_ms)
+    if (share := graph.padding * passes) > _PADDING:
+        yield Observation(
+            "info",
+            f"{graph.padding:.0%} of the positions in a batch get no gradient in any linear layer, "
+            f"as padding does. They take about {share:.0%} of a step.",
+            "Batching sequences of similar length (bucketing), or joining them so that none is "
+            "padded (packing), would save that time in the forward pass too. The rows rule needs "
+            "no change to the data, but saves only the backward pass's part.",
+            time_at_stake=share,
         )
 
 

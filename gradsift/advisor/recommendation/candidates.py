@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -25,6 +26,7 @@ from gradsift.policy.rules.base import Setting
 from gradsift.policy.rules.branch_drop import BranchDrop
 from gradsift.policy.rules.context import ProfileFacts
 from gradsift.policy.rules.freeze import Freeze
+from gradsift.policy.rules.rows import Rows
 from gradsift.policy.schema import FORMAT
 from gradsift.records import Graph, RunData, some_of
 
@@ -47,6 +49,9 @@ GOALS: dict[GoalName, Goal] = {
 }
 #: A smaller saving is lost in the noise of timing, and not worth any risk to quality.
 WORTHWHILE = 0.05
+#: The same for the `rows` rule, which risks nothing.
+WORTHWHILE_IF_EXACT = 0.02
+_ROWS = "Leaving zero rows, such as padding, out of the backward pass"
 _CHEAPER = 0.9
 _LOWEST_PRICE = 0.05
 # Enough steps in each part of a run to tell a rule that has no chance. A profile ends with this
@@ -126,6 +131,26 @@ class Candidates:
             if tried := [*map(self._estimated, filter(self._can_save, kind.settings(facts)))]:
                 best = max(tried, key=lambda candidate: candidate.worth(goal))
                 yield self._predicted(best) if best.within(goal) else best
+
+    def rows(self) -> Candidate | None:
+        """None if no linear layer has enough zero rows."""
+        nodes = [node for node in self._graph.nodes if node.zero_rows and node.compiled is None]
+        if not nodes:
+            return None
+        share = statistics.fmean(
+            [one.zero_rows for one in nodes], [one.ms or 1e-9 for one in nodes]
+        )
+        reason = (
+            f"In {len({node.module for node in nodes})} linear layers, {share:.0%} of the "
+            "gradient's rows were zero, as they are for padding and for ignored labels."
+        )
+        policy = Policy(format=FORMAT, rules=(Rows(reason=reason),))
+        return self._predicted(Candidate(_ROWS, policy, 0.0, 0.0))
+
+    def together(self, exact: Candidate, other: Candidate) -> Candidate:
+        rules = (*exact.policy.rules, *other.policy.rules)
+        policy = other.policy.model_copy(update={"rules": rules})
+        return self._predicted(dataclasses.replace(other, policy=policy))
 
     def highway(self, advice: HighwayAdvice) -> Candidate | None:
         if advice.rule is None or (policy := advice.policy()) is None:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradsift.advisor.analysis.outlook import USUALLY_PROFILED
 from gradsift.advisor.analysis.step_time import step_time
 from gradsift.advisor.analysis.thresholds import Threshold, sentence, thresholds
 from gradsift.advisor.cost import reliability
 from gradsift.advisor.cost.estimates import Estimates
+from gradsift.advisor.cost.rows import without_zero_rows
 from gradsift.advisor.findings import check_of, diagnose
 from gradsift.advisor.findings.timing import host_bound
 from gradsift.advisor.recommendation import highway, limits
 from gradsift.advisor.recommendation.candidates import (
     GOALS,
     WORTHWHILE,
+    WORTHWHILE_IF_EXACT,
     Candidate,
     Candidates,
     GoalName,
@@ -34,6 +36,7 @@ _NO_THRESHOLD = "Skipping layers whose gradients are small (the magnitude rule) 
 _COMPILED = (
     "Inside compiled code no residual branch can be dropped, and each freeze costs a recompilation."
 )
+_NO_POLICY = "The advisor has no policy for this run."
 _SAME = "The gradients stay the same, up to rounding."
 
 
@@ -87,45 +90,70 @@ def recommend(
         return Recommendation(_finished(None, [doubt], data), doubt, probed, thresholds=low_norms)
 
     aim = GOALS[goal]
-    candidates = Candidates(data, data.graph, estimates, total_steps)
+    plain = candidates = Candidates(data, data.graph, estimates, total_steps)
+    rows = plain.rows()
+    exact = rows if rows is not None and rows.saving >= WORTHWHILE_IF_EXACT else None
+    if exact is not None:
+        # A shorter run could have that saving too, so the other rules must pay on top of it.
+        graph = without_zero_rows(data.graph)
+        candidates = Candidates(replace(data, graph=graph), graph, estimates, total_steps)
     if limits.several_objectives(data, estimates):
         probed = highway.advise(data, min_cosine, only_exact=True)
     limit = limits.why_no_skipping(data, estimates)
     lossy = [] if limit else [candidates.scheduled(aim), *candidates.single_rules(low_norms, aim)]
     tried = [one for one in (*lossy, candidates.highway(probed)) if one is not None]
     best = max((c for c in tried if c.within(aim)), key=lambda c: c.worth(aim), default=None)
-    if best is None:
-        verdict = f"{limit or _why_not(tried, data)} {_instead(findings)}"
+    chosen = plain.together(exact, best) if exact and best else best or exact
+    if chosen is None:
+        why = f"{_NO_POLICY} {limit}" if limit else _why_not(tried, data)
+        verdict = f"{why} {_instead(findings)}"
     else:
-        # Rounded as in the policy file, or the two could show different percentages.
-        saving = f"{best.text} should save {round(best.saving, 3):.0%} of training time."
         # Only the estimate of harm depends on the run's length, and a limit means there is none.
-        assumed = None if total_steps else _ASSUMED
-        verdict = " ".join(
-            filter(
-                None,
-                [
-                    saving,
-                    _compiling(best.policy, data),
-                    _quality(best.policy, data),
-                    limit or assumed,
-                ],
-            )
-        )
+        assumed = None if total_steps or best is None else _ASSUMED
+        sentences = [
+            _saving(chosen, exact if best else None),
+            _compiling(chosen.policy, data),
+            _quality(chosen.policy, data),
+            limit or assumed,
+        ]
+        verdict = " ".join(filter(None, sentences))
+    weighed = [_considered(one, exact, chosen=one is best, total=chosen) for one in tried]
+    if rows is not None:
+        weighed.insert(0, _considered(rows, None, chosen=rows is chosen, total=chosen))
     remarks = [probed.brief] if probed.along else []
     if any(one.kinds == "magnitude" for one in tried):
         remarks.append(sentence(low_norms) if best and best.kinds == "magnitude" else _NO_THRESHOLD)
     return Recommendation(
-        policy=_finished(best, [verdict, *remarks], data),
+        policy=_finished(chosen, [verdict, *remarks], data),
         verdict=verdict,
-        weighed=tuple(
-            Considered(c.kinds, c.text, c.saving, c.against_control, c is best) for c in tried
-        ),
+        weighed=tuple(weighed),
         thresholds=low_norms,
-        cautions=tuple(reliability.cautions(data)) if best else (),
+        cautions=tuple(reliability.cautions(data)) if chosen else (),
         remarks=tuple(remarks),
         highway=probed,
     )
+
+
+def _saving(chosen: Candidate, exact: Candidate | None) -> str:
+    # Rounded as in the policy file, or the two could show different percentages.
+    total = f"should save {round(chosen.saving, 3):.0%} of training time."
+    if exact is None:
+        return f"{chosen.text} {total}"
+    return (
+        f"The recommended policy {total} {exact.text} saves {round(exact.saving, 3):.0%} and "
+        f"changes no gradient. {chosen.text} saves the rest."
+    )
+
+
+def _considered(
+    one: Candidate, exact: Candidate | None, *, chosen: bool, total: Candidate | None
+) -> Considered:
+    """With `exact`, `one` was judged on a run that has that saving already."""
+    if exact is None:
+        return Considered(one.kinds, one.text, one.saving, one.against_control, chosen)
+    saving = total.saving if chosen and total else 1 - (1 - exact.saving) * (1 - one.saving)
+    text = f"{one.text.removesuffix(',')}, with zero rows left out too"
+    return Considered(f"{exact.kinds} and {one.kinds}", text, saving, one.against_control, chosen)
 
 
 def _finished(best: Candidate | None, reasons: Sequence[str], data: RunData) -> Policy:

@@ -119,7 +119,7 @@ class CompiledTracer:
         if parts.step_ms > 0 and typical is self.typical:
             # The eager pass says nothing of whether the compiled one keeps a device busy.
             waits = 2 * sum(one.host_bound for one in typical.untraced) > len(typical.untraced)
-            typical.add(passes, step.trace.effects.found(), parts, host_bound=waits)
+            typical.add(passes, step.trace, parts, host_bound=waits)
             compiled = self._target.compiled_parts
             graph = dataclasses.replace(
                 typical.graph(on_cpu=self._target.anchor.is_cpu),

@@ -204,7 +204,7 @@ class StepTracer:
         own = timed.reading_s(pending) if on_device else pending.overhead_s
         parts = step_times(self._target, passes, pending, own, timed.between_s)
         if parts.step_ms > 0 and typical is self._typical:
-            typical.add(passes, timed.effects.found(), parts, host_bound=timed.host_bound)
+            typical.add(passes, timed, parts, host_bound=timed.host_bound)
             self._writer.put(typical.graph(on_cpu=self._target.anchor.is_cpu))
 
     def give_up(self, reason: str) -> None:

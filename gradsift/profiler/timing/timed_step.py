@@ -23,6 +23,8 @@ from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 from gradsift.profiler.timing.branch_effects import BranchEffects
 from gradsift.profiler.timing.products import ProductTimes
+from gradsift.profiler.timing.zero_rows import RowCount, ZeroRows
+from gradsift.records import ZERO_ROWS
 
 # Inside `backward()`, but in no node.
 _ENGINE = "engine"
@@ -46,6 +48,8 @@ class TimedPass:
     factor: float
     #: For each op, the value of `Node.outside`.
     outside: list[bool]
+    #: By op, for those of linear layers.
+    rows: dict[int, RowCount]
     #: By op, the values of `Node.compiled`.
     compiled: dict[int, str | None] = field(default_factory=dict)
 
@@ -71,6 +75,7 @@ class TimedStep:
         # For each traced pass, the selector's number for it or for the pass that it is nested in.
         self._numbers: list[int | None] = []
         self.effects = BranchEffects(Sampler(clock), self.timeline, target.error_handler)
+        self.zero_rows = ZeroRows(target, self.timeline)
 
     def remove(self) -> None:
         self.graph_tracer.remove()
@@ -91,6 +96,7 @@ class TimedStep:
                 hook = functools.partial(begin, (number, index))
                 seen.handles.append(node.register_prehook(hook))
             self.effects.watch(seen)
+            self.zero_rows.watch(seen, self.calls.owner)
         self.timeline.switch((_ENGINE if choice.traced else _REPEAT, choice.number))
 
         def end() -> None:
@@ -132,7 +138,7 @@ class TimedStep:
     def store(self, pending: PendingStep, splits: ProductTimes) -> list[TimedPass]:
         """Put each module's own times into the step, once the device has caught up."""
         totals = self.timeline.totals()
-        pending.overhead_s += totals.get(Timeline.OWN, 0.0)
+        pending.overhead_s += totals.get(Timeline.OWN, 0.0) + self.zero_rows.seconds(totals)
         times: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         accounts = (account for account in totals if isinstance(account, tuple))
         for module in {module for kind, module in accounts if kind in (FORWARD, RECOMPUTE)}:
@@ -157,7 +163,8 @@ class TimedStep:
                 op.sequence is not None and (owner is None or index in seen.scalars)
                 for index, (op, owner) in enumerate(zip(seen.ops, owners, strict=True))
             ]
-            passes.append(TimedPass(seen, seconds, shares, unrolled, factor, outside))
+            rows = self.zero_rows.counts(number, totals)
+            passes.append(TimedPass(seen, seconds, shares, unrolled, factor, outside, rows))
             for owner, spent, part in zip(owners, seconds, parts, strict=True):
                 if owner is None:
                     unplaced += spent
@@ -172,6 +179,8 @@ class TimedStep:
         for name, by_module in times.items():
             values = [1e3 * by_module[module] for module in modules]
             pending.row(name, len(self._target.modules)).set(modules, values)
+        if zero := self.zero_rows.by_module():
+            pending.row(ZERO_ROWS, len(self._target.modules)).set([*zero], [*zero.values()])
         pending.columns["backward_ms"] = 1e3 * (sum(times["backward_ms"].values()) + unplaced)
         pending.columns["unplaced_ms"] = 1e3 * unplaced
         return passes

@@ -8,14 +8,15 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 from gradsift.profiler.timing.launches import UntracedStep
-from gradsift.profiler.timing.timed_step import TimedPass
+from gradsift.profiler.timing.timed_step import TimedPass, TimedStep
+from gradsift.profiler.timing.zero_rows import RowCount
 from gradsift.records import Floats, Graph, Node
 
 # The latest steps say most about the rest of the run, and a bound keeps memory flat.
@@ -48,6 +49,9 @@ class _Sample:
     parts: StepTimes
     effects: dict[int, float]
     host_bound: bool
+    #: For each pass, the counts of its linear ops.
+    rows: list[dict[int, RowCount]]
+    padding: float
 
 
 class TypicalStep:
@@ -63,14 +67,16 @@ class TypicalStep:
     def add(
         self,
         passes: list[TimedPass],
-        effects: dict[int, float],
+        timed: TimedStep,
         parts: StepTimes,
         *,
         host_bound: bool = False,
     ) -> None:
         shape = hash(tuple((op.name, op.slots) for one in passes for op in one.seen.ops))
         ms = 1e3 * np.concatenate([one.seconds for one in passes])
-        self._samples.append(_Sample(shape, ms, parts, effects, host_bound))
+        effects, padding = timed.effects.found(), timed.zero_rows.padding()
+        rows = [one.rows for one in passes]
+        self._samples.append(_Sample(shape, ms, parts, effects, host_bound, rows, padding))
         self._shapes[shape] = passes
         self._shapes = {sample.shape: self._shapes[sample.shape] for sample in self._samples}
 
@@ -89,8 +95,10 @@ class TypicalStep:
             ms, parts = self._without_hooks(ms, parts)
 
         nodes: list[Node] = []
-        for timed in self._shapes[shape]:
-            nodes += self._nodes(timed, ms[: len(timed.seconds)].tolist(), len(nodes))
+        for number, timed in enumerate(self._shapes[shape]):
+            counts = [sample.rows[number] for sample in samples]
+            rows = _zero_rows(counts, timed.factor, host_times=host_times)
+            nodes += self._nodes(timed, ms[: len(timed.seconds)].tolist(), len(nodes), rows)
             ms = ms[len(timed.seconds) :]
         if host_times:
             nodes = [
@@ -112,6 +120,9 @@ class TypicalStep:
             effects={name: statistics.median(values) for name, values in effects.items()},
             host_times=host_times,
             host_bound_share=statistics.fmean([one.host_bound for one in self.untraced] or [0]),
+            padding=statistics.fmean(
+                [one.padding for one in self._samples], [one.parts.step_ms for one in self._samples]
+            ),
         )
 
     def _without_hooks(self, ms: Floats, parts: StepTimes) -> tuple[Floats, StepTimes]:
@@ -121,7 +132,9 @@ class TypicalStep:
         ms *= min(1.0, backward_ms / (ms.sum() or 1.0))
         return ms, parts._replace(step_ms=step_ms, optimizer_ms=optimizer_ms)
 
-    def _nodes(self, timed: TimedPass, ms: list[float], first: int) -> Iterator[Node]:
+    def _nodes(
+        self, timed: TimedPass, ms: list[float], first: int, rows: dict[int, dict[str, Any]]
+    ) -> Iterator[Node]:
         """A recurrent call is one node: its thousands of ops would slow every pricing down."""
         ops = timed.seen.ops
         cuts = {r.cut: self._names[r.module] for r in timed.seen.residuals}
@@ -151,7 +164,26 @@ class TypicalStep:
                     branch=cuts.get(index),
                     outside=timed.outside[index],
                     compiled=timed.compiled.get(index),
+                    **rows.get(index, {}),
                 )
+
+
+def _zero_rows(
+    steps: Sequence[dict[int, RowCount]], factor: float, *, host_times: bool
+) -> dict[int, dict[str, Any]]:
+    """For each op that the `rows` rule would act on, its fields of `Node`."""
+    found = {}
+    for op in {op for counts in steps for op, count in counts.items() if count.left_out}:
+        counts = [one[op] for one in steps if op in one]
+        # A long batch takes longer, and may have more padding, so this is no mean of shares.
+        share = sum(one.left_out for one in counts) / sum(one.rows for one in counts)
+        found[op] = {
+            "module": counts[0].module,
+            # Smaller products take the host no less time to launch.
+            "zero_rows": 0.0 if host_times else round(share, 4),
+            "rows_ms": round(factor * statistics.median(one.cost_ms for one in counts), 5),
+        }
+    return found
 
 
 def step_times(

@@ -56,7 +56,9 @@ class SkipRowsMechanism(Mechanism):
         counted = union(action.modules for action in actions)
         if step % _COUNT_ALL_EVERY and not any(0 <= step - one < _FIRST_STEPS for one in starts):
             recent = (n for n, at in self._last_gained.items() if step - at <= _COUNT_ALL_EVERY)
-            counted = counted.intersection(recent).union(*(a.modules for a in actions if a.variance))
+            counted = counted.intersection(recent).union(
+                *(a.modules for a in actions if a.variance)
+            )
         if counted != self._counted:
             self._counted = counted
             self._nodes.choose(counted, policy.model.compiled)
