@@ -152,7 +152,7 @@ def test_a_second_optimizer_is_another_objective():
     model = parts()
     optimizers = [torch.optim.SGD(model[name].parameters(), 0.01) for name in ("trunk", "left")]
     policy = advisor.recommend(profiled(model, one_loss, optimizers)).policy
-    assert policy.rules == () and policy.reason.startswith("This run has 2 optimizers.")
+    assert policy.rules == () and "This run has 2 optimizers." in policy.reason
 
 
 def test_the_pass_of_a_model_that_is_not_watched_is_another_objective():

@@ -13,7 +13,7 @@ if SIMULATED:
 
     simulated.register()
 # `test_simulation.py` runs these in a process that has the simulated device.
-collect_ignore = [] if SIMULATED else ["test_waits.py", "test_host_bound.py"]
+collect_ignore = [] if SIMULATED else ["test_waits.py", "test_host_bound.py", "test_rows.py"]
 collect_ignore += [] if SIMULATED or REAL else ["test_any_accelerator.py"]
 
 

@@ -13,7 +13,7 @@ from tests.forking import FORKED_PYTHON
     reason="This torch cannot register a back end from Python.",
 )
 def test_on_the_simulated_device(tmp_path):
-    names = ("test_any_accelerator.py", "test_waits.py", "test_host_bound.py")
+    names = ("test_any_accelerator.py", "test_waits.py", "test_host_bound.py", "test_rows.py")
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/inner"]
     done = subprocess.run(
         [FORKED_PYTHON, "-m", "pytest", *options, *(Path(__file__).with_name(n) for n in names)],

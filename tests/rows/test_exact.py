@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradsift
+from gradsift.advisor import report
 from gradsift.attach.graph import zero_rows
+from gradsift.store import locate, read_run
 from tests import zoo
 from tests.rows.cases import CASES, REAL, gradients, products_run
 
@@ -58,7 +60,8 @@ def test_half_the_arithmetic_gives_the_gradients_of_float64(name):
     (_, plain), (found, fewer) = both(case, prepare=nn.Module.eval)
     torch.testing.assert_close(found, gradients(reference), check_dtype=False, atol=1e-6, rtol=1e-4)
     assert 0.5 <= fewer / plain < 0.55
-    linear = {n for n, m in reference.named_modules() if type(m).__name__ in ("Linear", "Conv1D")}
+    leaves = ((n, m) for n, m in reference.named_modules() if not [*m.children()])
+    linear = {n for n, m in leaves if type(m).__name__ in ("Linear", "Conv1D")}
     # Nothing under the first block's frozen projections trains.
     idle = {n for n in linear if name == "lora" and "0.self_attn" in n and "lora" not in n}
     idle -= {"model.layers.0.self_attn.o_proj"}
@@ -92,8 +95,7 @@ def test_under_autocast(dtype):
         {"kind": "highway", "k": 1},
     ],
 )
-@pytest.mark.filterwarnings("ignore:Rule 1 makes training slower")
-def test_beside_another_rule(rule, policy):
+def test_beside_another_rule(rule, policy, recwarn):
     case, found = CASES["pre_ln"], []
     for rules in ([rule], [rule, ROWS]):
         model = case.new()
@@ -103,6 +105,7 @@ def test_beside_another_rule(rule, policy):
         found.append(model.state_dict())
     torch.testing.assert_close(*found)
     assert "head" in skipped_layers()
+    assert all("makes training slower" in str(one.message) for one in recwarn)
 
 
 def test_ignored_labels_and_a_pooled_last_block_gain_without_padding():
@@ -195,7 +198,7 @@ def test_other_derivatives_copies_and_hooks_are_left_alone():
     def work(model):
         torch.manual_seed(1)
         loss = case.loss(model)
-        first = torch.autograd.grad(loss, model.blocks[0].mlp.up.weight, create_graph=True)[0]
+        first = torch.autograd.grad(loss, model.blocks[1].mlp.up.weight, create_graph=True)[0]
         return first, torch.autograd.grad(first.square().sum(), model.head.weight)[0]
 
     def watch(module, args, output):
@@ -231,7 +234,7 @@ def test_it_stands_aside_without_zero_rows_and_comes_back_for_them(monkeypatch):
             assert step >= 62 or torch.equal(layer.weight, twin.weight)
     assert counted == [0, 1, 2, 31, *range(62, 96)]
     assert gradsift.load().frame("skips").step.tolist() == [62, 63, 64]
-    assert "no comparable step" in gradsift.advisor.report(gradsift.store.read_run(None)).verdict
+    assert "no comparable step" in report(read_run(locate(None))).verdict
 
 
 def test_a_compiled_model_is_refused():

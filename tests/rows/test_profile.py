@@ -81,8 +81,8 @@ class HalfTheExamples(zoo.ModelCase):
     "case",
     [LastPositions(CASES["pre_ln"].build, zoo.tokens), HalfTheExamples(zoo.mlp, zoo.vectors)],
 )
-def test_other_zero_rows_are_not_called_padding(case):
-    _, data = profiled(case, "other.db", 4)
+def test_other_zero_rows_are_not_called_padding(case, tmp_path):
+    _, data = profiled(case, tmp_path / "other.db", 4)
     assert data.graph.padding == 0 and max(node.zero_rows for node in data.graph.nodes) >= 0.5
 
 

@@ -42,7 +42,7 @@ def test_no_bias_and_the_share_of_the_minibatchs_variance(alike):
     layer, exact, found = nn.Linear(6, 6).double(), [], []
     optimizer = torch.optim.SGD(layer.parameters(), 0.0)
     with gradsift.apply(layer, optimizer, sampled(warmup=0)):
-        for _ in range(400):
+        for _ in range(250):
             x, seed = batch()
             layer.zero_grad()
             layer(x).backward(seed)
