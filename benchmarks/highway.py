@@ -123,6 +123,8 @@ def speed(text, db, options):
             f"| {f'`k: {chosen[0]}`' if chosen else 'none'} |",
             flush=True,
         )
+        predicted = f"{found.speedup:.2f} at k (cosine {found.cosine:.4f})"
+        print(f"<!-- The profile predicted {predicted}, and {found.exact_speedup:.2f} exact. -->")
         print(f"<!-- {found.sentence} {advice.verdict} -->", flush=True)
 
 

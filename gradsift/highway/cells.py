@@ -1,23 +1,27 @@
 """The backward arithmetic of a GRU and an LSTM, for a span of time steps at once.
 
 Step `i` leads from state `i` to state `i + 1`, so a span of `n` steps has `n + 1` rows of state
-gradients. The last is the boundary, which the later span supplies. Gates lead their tensors, as
-in (gate, step × batch, hidden), so that each is contiguous.
+gradients. The last is the boundary, which the later span supplies. Slopes are laid out as
+(gate, step, batch, hidden), so that each gate's are contiguous. The gates' gradients are laid out
+as (step × batch, gate × hidden), so that one product takes them all.
 """
 
 from __future__ import annotations
 
 import abc
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradsift.attach.compat.tensors import sigmoid_backward, tanh_backward
+from gradsift.attach.compat.tensors import product, sigmoid_backward, tanh_backward
 from gradsift.highway.scan import Scan
 
 #: The gradient of the hidden state, and for an LSTM then that of the cell state.
 State = tuple[Tensor, ...]
+# Multiply-adds in a step's product with one gate's weight, from which it outweighs a call.
+_COSTLY = 1 << 16
 
 
 class Weights(NamedTuple):
@@ -48,74 +52,94 @@ class Span(abc.ABC):
         """Take `state` from the paths that cross up to j − 1 products to those that cross j."""
 
     @abc.abstractmethod
-    def gate_gradients(self) -> tuple[list[Tensor], list[Tensor]]:
-        """From `state`: for the input's side of each gate, and for the hidden state's."""
+    def gate_gradients(self) -> Iterator[Tensor]:
+        """From `state`: for the hidden state's side, and then, overwriting it, for the input's."""
+
+
+class GruGates(NamedTuple):
+    """As (step, batch, hidden). The candidate is n = tanh(the input's side + `recalled`)."""
+
+    r: Tensor
+    z: Tensor
+    #: The hidden state's side of the candidate, times r.
+    recalled: Tensor
+    n: Tensor
+
+
+def gru_gates(weights: Weights, x: Tensor, h: Tensor) -> GruGates:
+    """For a forward pass that did not keep them."""
+    shape, x, h = h.shape, x.flatten(0, 1), h.flatten(0, 1)
+    biases = weights.input_bias + weights.hidden_bias
+    r, z = (
+        torch.addmm(biases[i], x, weights.input[i].T).addmm_(h, weights.hidden[i].T).sigmoid_()
+        for i in range(2)
+    )
+    recalled = torch.addmm(weights.hidden_bias[2], h, weights.hidden[2].T).mul_(r)
+    n = torch.addmm(weights.input_bias[2], x, weights.input[2].T).add_(recalled).tanh_()
+    return GruGates(*(gate.view(shape) for gate in (r, z, recalled, n)))
 
 
 class GruSpan(Span):
     """The skip path is the update gate: h′ = z·h + (1 − z)·n."""
 
-    def __init__(self, weights: Weights, x: Tensor, h: Tensor, arriving: Tensor) -> None:
+    def __init__(self, weights: Weights, gates: GruGates, h: Tensor, arriving: Tensor) -> None:
         self._weights = weights
         self._arriving = arriving
         self.state = (arriving.new_empty(len(h) + 1, *h.shape[1:]),)
-        x, h = x.flatten(0, 1), h.flatten(0, 1)
         # What the gradient of h′ is multiplied by: for the hidden side of r, z and n, and for h.
         self._slopes = h.new_empty(4, *h.shape)
         to_r, to_z, to_n, z = self._slopes
-        biases = weights.input_bias + weights.hidden_bias
-        r = torch.addmm(biases[0], x, weights.input[0].T).addmm_(h, weights.hidden[0].T).sigmoid_()
-        torch.addmm(biases[1], x, weights.input[1].T, out=z).addmm_(h, weights.hidden[1].T)
-        z.sigmoid_()
-        recalled = torch.addmm(weights.hidden_bias[2], h, weights.hidden[2].T)
-        n = torch.addmm(weights.input_bias[2], x, weights.input[2].T).addcmul_(r, recalled).tanh_()
-        sigmoid_backward(torch.sub(h, n, out=to_z), z, grad_input=to_z)
-        self._to_input_n = tanh_backward(1 - z, n, grad_input=n)
-        torch.mul(self._to_input_n, r, out=to_n)
-        sigmoid_backward(recalled.mul_(self._to_input_n), r, grad_input=to_r)
+        z.copy_(gates.z)
+        sigmoid_backward(torch.sub(h, gates.n, out=to_z), z, grad_input=to_z)
+        self._to_input_n = 1 - z
+        tanh_backward(self._to_input_n, gates.n, grad_input=self._to_input_n)
+        torch.mul(self._to_input_n, gates.r, out=to_n)
+        torch.sub(self._to_input_n, to_n, out=to_r).mul_(gates.recalled)
 
     def exact(self, boundary: State) -> None:
         (rows,) = self.state
         rows[:-1], rows[-1] = self._arriving, boundary[0]
-        each = rows.unbind()
-        batch, size = each[0].shape
-        slopes = self._slopes.view(4, -1, batch, size).permute(1, 2, 0, 3).unbind()
-        # With the identity as a fourth gate's weight, a step is two operations.
-        identity = torch.eye(size, dtype=rows.dtype, device=rows.device)
-        weight = torch.cat([self._weights.hidden.flatten(0, 1), identity])
-        gates = rows.new_empty(batch, 4, size)
-        flat = gates.view(batch, -1)
-        for row, slope, later in zip(
-            each[-2::-1], slopes[::-1], rows.unsqueeze(2).unbind()[::-1], strict=False
-        ):
+        batch, size = rows.shape[1:]
+        weight, slopes, skips = self._weights.hidden.flatten(0, 1), self._slopes, []
+        if rows.is_cpu and batch * size * size >= _COSTLY:
+            slopes, skips = slopes[:3], list(slopes[3])
+        else:  # With the identity as a fourth gate's weight, a step is two operations.
+            weight = torch.cat([weight, torch.eye(size, dtype=rows.dtype, device=rows.device)])
+        flat = rows.new_empty(batch, len(weight))
+        gates = flat.view(batch, -1, size).transpose(0, 1)
+        later, *earlier = reversed(rows.unbind())
+        for row, slope in zip(earlier, reversed(slopes.unbind(1)), strict=True):
             torch.mul(slope, later, out=gates)
-            row.addmm_(flat, weight)
+            if skips:
+                row.addcmul_(skips.pop(), later)
+            later = row.addmm_(flat, weight)
 
     def start(self, gamma: float) -> None:
-        z = self._slopes[3].view_as(self._arriving)
+        z = self._slopes[3]
         self._gamma = gamma
         self._scan = Scan(self.state[0], z * (1 - gamma) if gamma else z)
-        self._gates = torch.empty_like(self._slopes[: 4 if gamma else 3])
 
     def iterate(self, boundary: State, *, first: bool) -> None:
         (rows,) = self.state
         if first:
             rows[:-1] = self._arriving
         else:
-            gates, weights = self._gates, self._weights.hidden
-            torch.mul(self._slopes[: len(gates)], rows[1:].flatten(0, 1), out=gates)
-            sums = rows[:-1].flatten(0, 1)
-            torch.addmm(self._arriving.flatten(0, 1), gates[0], weights[0], out=sums)
-            sums.addmm_(gates[1], weights[1]).addmm_(gates[2], weights[2])
+            crossed = product(self._gates(), self._weights.hidden.flatten(0, 1))
+            crossed = crossed.view_as(self._arriving)
             if self._gamma:
-                sums.add_(gates[3], alpha=self._gamma)
+                crossed.addcmul_(self._slopes[3], rows[1:], value=self._gamma)
+            torch.add(self._arriving, crossed, out=rows[:-1])
         rows[-1] = boundary[0]
         self._scan.run()
 
-    def gate_gradients(self) -> tuple[list[Tensor], list[Tensor]]:
-        later = self.state[0][1:].flatten(0, 1)
-        r, z, n = self._slopes[:3].mul_(later)
-        return [r, z, self._to_input_n.mul_(later)], [r, z, n]
+    def gate_gradients(self) -> Iterator[Tensor]:
+        gates, later = self._gates(), self.state[0][1:]
+        yield gates
+        torch.mul(self._to_input_n, later, out=gates.chunk(3, 1)[2].view_as(later))
+        yield gates
+
+    def _gates(self) -> Tensor:
+        return _side_by_side(self._slopes, [self.state[0][1:]] * 3)
 
 
 def lstm_gates(weights: Weights, x: Tensor, h: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
@@ -176,24 +200,32 @@ class LstmSpan(Span):
     def iterate(self, boundary: State, *, first: bool) -> None:
         h, c = self.state
         whole = None if first else self._whole()
-        gates = [] if whole is None else self._gates(whole)
+        gates = None if whole is None else self._gates(whole)
         h[:-1], h[-1], c[-1] = self._arriving, *boundary
-        for gate, weight in zip(gates, self._weights.hidden, strict=False):
-            h[:-1].flatten(0, 1).addmm_(gate, weight)
+        if gates is not None:
+            h[:-1].flatten(0, 1).add_(product(gates, self._weights.hidden.flatten(0, 1)))
         torch.mul(self._from_hidden, h[1:], out=c[:-1])
         if whole is not None and self._gamma:
             c[:-1].addcmul_(self._forget, whole, value=self._gamma)
         self._scan.run()
 
-    def gate_gradients(self) -> tuple[list[Tensor], list[Tensor]]:
-        gates = self._gates(self._whole())
-        return gates, gates
+    def gate_gradients(self) -> Iterator[Tensor]:
+        yield from [self._gates(self._whole())] * 2
 
     def _whole(self) -> Tensor:
         """The gradient of each c′, with what reaches it through h′."""
         h, c = self.state
         return torch.addcmul(c[1:], h[1:], self._to_cell)
 
-    def _gates(self, whole: Tensor) -> list[Tensor]:
-        outer = self._slopes[3] * self.state[0][1:]
-        return [gate.flatten(0, 1) for gate in (*(self._slopes[:3] * whole), outer)]
+    def _gates(self, whole: Tensor) -> Tensor:
+        return _side_by_side(self._slopes, [whole, whole, whole, self.state[0][1:]])
+
+
+def _side_by_side(slopes: Tensor, gradients: Sequence[Tensor]) -> Tensor:
+    """Each gate's slope times a gradient, as (step × batch, gate × hidden)."""
+    _, steps, batch, size = slopes.shape
+    gates = slopes.new_empty(steps, batch, len(gradients), size)
+    # One broadcast product would loop over the few gates, and take twice as long.
+    for gate, slope, gradient in zip(gates.unbind(2), slopes, gradients, strict=False):
+        torch.mul(slope, gradient, out=gate)
+    return gates.view(steps * batch, -1)

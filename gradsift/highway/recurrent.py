@@ -1,4 +1,4 @@
-"""A GRU's or an LSTM's call, with PyTorch's own forward pass and Highway-BP's backward pass."""
+"""A GRU's or an LSTM's call, with PyTorch's forward values and Highway-BP's backward pass."""
 
 from __future__ import annotations
 
@@ -12,12 +12,9 @@ from torch import Tensor
 
 from gradsift.attach.compat.cuda.cudnn import with_own_buffer
 from gradsift.attach.compat.recurrent import Recurrence
-from gradsift.highway import spans
+from gradsift.highway import gru_forward, spans
 from gradsift.highway.spans import Unrolled
 from gradsift.records import Level
-
-# A copy starts on such a boundary, and a product's rounding depends on that.
-_ALIGNED = 64
 
 
 @dataclass
@@ -48,6 +45,33 @@ def run(
     return output, *(torch.cat(states) for states in zip(*lasts, strict=True))
 
 
+def _forward(call: Recurrence) -> tuple[tuple[Tensor, ...], list[tuple[Tensor, ...]]]:
+    """The results, and for each direction its hidden states and any gates that were kept.
+
+    The two share no memory, as the user may change a result in place.
+    """
+    kept: list[tuple[Tensor, ...]]
+    if gru_forward.covers(call):
+        kept = [
+            gru_forward.unroll(call.x, first, call.weights_of(side), backwards=bool(side))
+            for side, first in enumerate(call.first[0])
+        ]
+        output = torch.cat([_in_order(side, one[0][1:]) for side, one in enumerate(kept)], 2)
+        return (output, torch.stack([one[0][-1] for one in kept])), kept
+    results = _without_graph(call)
+    parts = zip(call.first[0], results[0].chunk(call.directions, 2), strict=True)
+    kept = [
+        (torch.cat([first[None], _in_order(side, part)]),)
+        for side, (first, part) in enumerate(parts)
+    ]
+    return tuple(result.clone() for result in results), kept
+
+
+def _in_order(side: int, steps: Tensor) -> Tensor:
+    """From the sequence's order to that of this direction's steps, or back."""
+    return steps.flip(0) if side else steps
+
+
 def _without_graph(call: Recurrence) -> tuple[Tensor, ...]:
     # A weight that autocast cached here would give no gradient to a later, plain call.
     cached = torch.is_autocast_cache_enabled()
@@ -59,7 +83,7 @@ def _without_graph(call: Recurrence) -> tuple[Tensor, ...]:
                 return call.on([tensor.detach() for tensor in call.tensors()]).native()
         call = with_own_buffer(call)
         with torch.inference_mode():
-            if call.x.is_cpu and not any(weight.data_ptr() % _ALIGNED for weight in call.weights):
+            if call.x.is_cpu and not any(w.data_ptr() % gru_forward.ALIGNED for w in call.weights):
                 # Copies made here carry no autograd state, which every time step would pay for.
                 # The input's weights stay: whether they need a gradient picks their kernel.
                 weights = [w.clone() if n % 2 else w for n, w in enumerate(call.weights)]
@@ -76,27 +100,19 @@ class _Layer(torch.autograd.Function):
     def forward(
         ctx: Any, current: MutableLevel, shape: Recurrence, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        call = shape.on(tensors)
-        results = _without_graph(call)
+        results, kept = _forward(shape.on(tensors))
         ctx.current, ctx.shape = current, shape
-        # Copies: the user may change the output in place.
-        hidden = [
-            torch.cat([first[None], part.flip(0) if backwards else part])
-            for backwards, (first, part) in enumerate(
-                zip(call.first[0], results[0].chunk(call.directions, 2), strict=True)
-            )
-        ]
-        ctx.save_for_backward(*tensors, *hidden)
-        return tuple(result.clone() for result in results)
+        ctx.save_for_backward(*tensors, *(tensor for one in kept for tensor in one))
+        return results
 
     @staticmethod
     def backward(ctx: Any, *received: Tensor) -> tuple[Tensor | None, ...]:
-        saved, directions = ctx.saved_tensors, ctx.shape.directions
-        call, wanted = ctx.shape.on(saved[:-directions]), ctx.needs_input_grad[2:]
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        call, kept = ctx.shape.on(saved[: len(wanted)]), saved[len(wanted) :]
         if torch.is_grad_enabled() or not ctx.current.applies():
             return None, None, *_plain_gradients(call, received, wanted)
         with torch.autocast(call.x.device.type, enabled=False):
-            return None, None, *_gradients(call, saved[-directions:], received, ctx.current, wanted)
+            return None, None, *_gradients(call, kept, received, ctx.current, wanted)
 
 
 def _plain_gradients(
@@ -115,25 +131,27 @@ def _plain_gradients(
 
 def _gradients(
     call: Recurrence,
-    hidden: tuple[Tensor, ...],
+    kept: tuple[Tensor, ...],
     received: tuple[Tensor, ...],
     current: MutableLevel,
     wanted: tuple[bool, ...],
 ) -> list[Tensor | None]:
     # Half precision would lose the small terms of the long sums.
     dtype = torch.promote_types(call.weights[0].dtype, torch.float32)
-    count, lstm = len(call.weights) // call.directions, len(call.first) == 2
-    x = call.x.to(dtype).contiguous()
+    count, lstm = len(kept) // call.directions, len(call.first) == 2
+    x = call.x.to(dtype)
     found = []
     for side, output in enumerate(received[0].chunk(call.directions, 2)):
-        arriving = torch.empty_like(hidden[side], dtype=dtype)
-        arriving[0], arriving[1:] = 0, output.flip(0) if side else output
+        hidden, *gates = kept[side * count :][:count]
+        arriving = torch.empty_like(hidden, dtype=dtype)
+        arriving[0], arriving[1:] = 0, _in_order(side, output)
         arriving[-1] += received[1][side]
         unrolled = Unrolled(
-            x=x.flip(0) if side else x,
-            hidden=hidden[side].to(dtype),
+            x=_in_order(side, x),
+            hidden=hidden.to(dtype),
+            gates=gates,
             cell=call.first[1][side].to(dtype) if lstm else None,
-            weights=[weight.to(dtype) for weight in call.weights[side * count :][:count]],
+            weights=[weight.to(dtype) for weight in call.weights_of(side)],
         )
         found.append(
             spans.backward(
@@ -145,9 +163,7 @@ def _gradients(
                 for_weights=any(wanted[1 + len(call.first) :]),
             )
         )
-    parts = [
-        one.x.flip(0) if side else one.x for side, one in enumerate(found) if one.x is not None
-    ]
+    parts = [_in_order(side, one.x) for side, one in enumerate(found) if one.x is not None]
     return [
         functools.reduce(Tensor.add_, parts) if parts else None,
         *map(torch.stack, zip(*(one.first for one in found), strict=True)),

@@ -12,7 +12,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradsift.highway.cells import GruSpan, LstmSpan, Span, State, Weights, lstm_gates
+from gradsift.attach.compat.tensors import product
+from gradsift.highway.cells import (
+    GruGates,
+    GruSpan,
+    LstmSpan,
+    Span,
+    State,
+    Weights,
+    gru_gates,
+    lstm_gates,
+)
 from gradsift.records import Level
 
 # Elements of hidden state in a span. An accelerator wants few, large operations.
@@ -25,6 +35,8 @@ class Unrolled(NamedTuple):
     x: Tensor
     #: The first state, then each step's output.
     hidden: Tensor
+    #: Empty, or a GRU's r, z and `recalled` as (step, 3, batch, hidden), and its candidates.
+    gates: Sequence[Tensor]
     #: An LSTM's first cell state.
     cell: Tensor | None
     #: As torch lists them: the input's and the hidden state's weights, then any biases.
@@ -54,8 +66,9 @@ def backward(
     given = [weight.unflatten(0, (-1, size)) for weight in unrolled.weights]
     no_bias = given[0].new_zeros(given[0].shape[:2])
     weights = Weights(*given, *[no_bias] * (4 - len(given)))
-    to_x = torch.zeros_like(x) if for_x else None
-    to_weights = Weights(*map(torch.zeros_like, weights))
+    to_x = torch.empty_like(x) if for_x else None
+    # Transposed: `product` would copy a transposed left side, and the gates are the larger one.
+    to_weights = [weight.new_zeros(weight.t().shape) for weight in unrolled.weights]
     # Past the sequence's length, iterating changes nothing.
     k = None if level.k is None or level.k > len(x) else level.k
     last = (arriving[-1],) if last_cell is None else (arriving[-1], last_cell)
@@ -67,24 +80,28 @@ def backward(
             for number, boundary in enumerate(boundaries):
                 span.exact(boundary) if k is None else span.iterate(boundary, first=not number)
                 boundaries[number] = tuple(rows[0].clone() for rows in span.state)
-            by_input, by_hidden = span.gate_gradients()
+            for side, gates in zip((1, 0), span.gate_gradients(), strict=True):
+                if for_weights:
+                    _add(to_weights[side::2], (x, hidden)[side][steps], gates)
             if to_x is not None:
-                for gate, weight in zip(by_input, weights.input, strict=True):
-                    to_x[steps].flatten(0, 1).addmm_(gate, weight)
-            if for_weights:
-                _add(to_weights, by_input, by_hidden, x[steps], hidden[steps])
-    flat = [total.flatten(0, 1) if for_weights else None for total in to_weights[: len(given)]]
+                to_x[steps] = product(gates, unrolled.weights[0]).view_as(x[steps])
+    flat = [total.t().contiguous() if for_weights else None for total in to_weights]
     return Gradients(to_x, tuple(rows.clone() for rows in boundaries[-1]), flat)
 
 
 def _spans(unrolled: Unrolled, weights: Weights, arriving: Tensor) -> Iterator[tuple[slice, Span]]:
     """From the last to the first."""
-    x, hidden, cell, _ = unrolled
+    x, hidden, kept, cell, _ = unrolled
     length = max(1, (_CPU_SPAN if x.is_cpu else _DEVICE_SPAN) // hidden[0].numel())
     parts = [slice(start, min(start + length, len(x))) for start in range(0, len(x), length)]
     if cell is None:
         for part in reversed(parts):
-            yield part, GruSpan(weights, x[part], hidden[part], arriving[part])
+            if kept:
+                r, z, recalled = kept[0][part].unbind(1)
+                gates = GruGates(r, z, recalled, kept[1][part])
+            else:
+                gates = gru_gates(weights, x[part], hidden[part])
+            yield part, GruSpan(weights, gates, hidden[part], arriving[part])
         return
     recomputed = []
     for part in parts:
@@ -94,13 +111,8 @@ def _spans(unrolled: Unrolled, weights: Weights, arriving: Tensor) -> Iterator[t
         yield part, LstmSpan(weights, *recomputed.pop(), arriving[part])
 
 
-def _add(
-    totals: Weights, by_input: list[Tensor], by_hidden: list[Tensor], x: Tensor, h: Tensor
-) -> None:
-    x, h = x.flatten(0, 1), h.flatten(0, 1)
-    for number, (one, other) in enumerate(zip(by_input, by_hidden, strict=True)):
-        totals.input[number].addmm_(one.T, x)
-        totals.hidden[number].addmm_(other.T, h)
-        summed = one.sum(0)
-        totals.input_bias[number] += summed
-        totals.hidden_bias[number] += summed if other is one else other.sum(0)
+def _add(totals: Sequence[Tensor], given: Tensor, gates: Tensor) -> None:
+    """To the gradients of one side's weight, and of its bias if it has one."""
+    totals[0].add_(product(given.flatten(0, 1).T, gates))
+    for bias in totals[1:]:
+        bias.add_(gates.sum(0))

@@ -44,6 +44,11 @@ class Recurrence:
     def length(self) -> int:
         return self.x.shape[self.batch_first]
 
+    def weights_of(self, direction: int) -> Sequence[Tensor]:
+        """Of the first layer: the input's and the hidden state's weights, then any biases."""
+        count = 4 if self.bias else 2
+        return self.weights[direction * count :][:count]
+
     def tensors(self) -> list[Tensor]:
         return [self.x, *self.first, *self.weights]
 

@@ -16,6 +16,22 @@ tanh_backward = torch.ops.aten.tanh_backward.grad_input
 #: Its last argument says which of the input's, the weight's and the bias's gradients to compute.
 convolution_backward = torch.ops.aten.convolution_backward
 
+# MKL leaves AVX-512 unused on AMD's processors, where oneDNN is then over twice as fast.
+_ONEDNN_PAYS = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
+# Multiply-adds. A call of oneDNN costs about 15 µs more than MKL's, and a new shape 500 µs.
+_LARGE_PRODUCT = 1 << 23
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` for two matrices, outside autograd, by oneDNN where that is faster."""
+    large = a.is_cpu and a.dtype == torch.float32 and len(a) * b.numel() >= _LARGE_PRODUCT
+    if not (large and _ONEDNN_PAYS and torch.backends.mkldnn.enabled):
+        return a @ b
+    found: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.contiguous().T, None, "none", [], "")
+    return found
+
 
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base

@@ -1,8 +1,11 @@
 """What gradsift assumes of the private parts of tensors, and of ATen's operators."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from gradsift.attach.compat import tensors
 from tests.attach.compat.naming import uses
@@ -58,3 +61,22 @@ def test_a_convolutions_gradients_can_be_had_apart():
     to_x, to_weight, _ = tensors.convolution_backward(y, x, weight, *options)
     assert to_x is None
     torch.testing.assert_close(to_weight, torch.autograd.grad(y, weight, y)[0])
+
+
+@uses("_linear_pointwise")
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+def test_onednns_product_takes_any_layout_and_can_be_turned_off(monkeypatch):
+    monkeypatch.setattr(tensors, "_ONEDNN_PAYS", True)
+    monkeypatch.setattr(tensors, "_LARGE_PRODUCT", 0)
+
+    def layouts(m, n):
+        return torch.randn(m, n), torch.randn(n, m).T, torch.randn(m, 2 * n)[:, ::2]
+
+    for m, k, n in itertools.product([1, 5], repeat=3):
+        for a, b in itertools.product(layouts(m, k), layouts(k, n)):
+            torch.testing.assert_close(tensors.product(a, b), (a.double() @ b.double()).float())
+    for enabled in (True, False):
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
+        with FlopCounterMode(display=False) as counter:
+            tensors.product(a, b)
+        assert counter.get_total_flops() == (0 if enabled else 2 * 5**3)  # It counts only `mm`.
