@@ -7,12 +7,11 @@ from typing import Annotated
 import typer
 
 from gradsift import api
-from gradsift.advisor import Comparison
+from gradsift.advisor import Comparison, units
 from gradsift.advisor.comparison.metric_names import is_bookkeeping
 from gradsift.advisor.comparison.outcomes import final_in_words
 from gradsift.cli import printing
 from gradsift.cli.options import Db, Json, MetricMode
-from gradsift.cli.printing import number
 
 
 def compare(
@@ -71,13 +70,15 @@ def print_comparison(found: Comparison) -> None:
     }
     rows: list[tuple[object, ...]] = [
         ("steps", *(side.steps for side in sides)),
-        ("time (s)", *(f"{side.seconds:.1f}" for side in sides)),
-        ("time per step (ms)", *(f"{side.step_ms:.2f}" for side in sides)),
+        ("time", *(units.seconds(side.seconds) for side in sides)),
+        ("time per step", *(units.milliseconds(side.step_ms) for side in sides)),
         *((f"final {name}", *map(final_in_words, row)) for name, row in finals.items()),
     ]
     if found.target is not None:
-        times = (number(side.seconds_to_target, ".1f") for side in sides)
-        rows.append((f"time to reach {found.target_metric} {found.target:.4g} (s)", *times))
+        reached = (side.seconds_to_target for side in sides)
+        times = ("–" if seconds is None else units.seconds(seconds) for seconds in reached)
+        goal = f"{found.target_metric} {final_in_words(found.target)}"
+        rows.append((f"time to reach {goal}", *times))
     headings = [f"{side.id} ({side.name})" for side in sides]
     if len(found.a.runs) > 1:
         headings = [

@@ -99,6 +99,7 @@ def trial(
                 if not chosen.rules:
                     ranks.finish()
                     summary = f"There is no policy to try. {why}"
+                    runner.status.plan(0)
                     runner.status.stop(summary)
                     _print_no_rules(chosen, summary, json)
                     return

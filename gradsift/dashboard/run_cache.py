@@ -13,13 +13,15 @@ from gradsift.advisor.analysis.layers import LayerSummary, ModuleTime, summarize
 from gradsift.advisor.analysis.step_time import StepTime, step_time, typical_module_times
 from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.recommendation.candidates import GoalName
+from gradsift.advisor.recommendation.choice import Recommendation
+from gradsift.advisor.recommendation.highway import MIN_COSINE
 from gradsift.errors import GradsiftError
-from gradsift.policy import Policy
 from gradsift.records import RunData, RunInfo
 from gradsift.store import Database, catalogue, pick, read_run
 
 # Enough for a trial of five seeds.
 _MAX_CACHED_RUNS = 15
+_MAX_RECOMMENDATIONS = 8
 
 
 class CachedRun:
@@ -29,17 +31,23 @@ class CachedRun:
         self.data = data
         self.info = data.info
         self._estimates = Estimates(data)
-        self._policies: dict[GoalName, Policy | None] = {}
+        self._recommendations: dict[Hashable, Recommendation] = {}
 
-    def recommended(self, goal: GoalName) -> Policy | None:
-        if goal == "balanced":
-            return self.report.policy
-        if goal not in self._policies:
-            found = advisor.recommend(
-                self.data, goal=goal, findings=self.report.findings, estimates=self._estimates
+    def recommendation(
+        self, goal: GoalName, total_steps: int | None, min_cosine: float
+    ) -> Recommendation:
+        key, report = (goal, total_steps, min_cosine), self.report
+        if key == ("balanced", None, MIN_COSINE) and report.highway is not None:
+            return Recommendation(
+                report.policy, report.advice, report.highway, report.weighed, report.thresholds
             )
-            self._policies[goal] = found.policy
-        return self._policies[goal]
+        if (found := self._recommendations.get(key)) is None:
+            found = advisor.recommend(
+                self.data, total_steps, goal, report.findings, min_cosine, self._estimates
+            )
+            latest = list(self._recommendations.items())[-_MAX_RECOMMENDATIONS:]
+            self._recommendations = dict([*latest, (key, found)])
+        return found
 
     @cached_property
     def report(self) -> advisor.Report:

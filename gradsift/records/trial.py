@@ -68,7 +68,7 @@ class UnfinishedTrial:
     updated: float
     #: Those that have started, in that order.
     runs: tuple[TrialRun, ...] = ()
-    #: How many runs it will have at most, without a profile.
+    #: How many runs it will have at most, without a profile. 0 if it found no policy to try.
     planned_runs: int = 0
     metric: str | None = None
     #: Why it ended without a result, if it could still say so.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -68,6 +69,11 @@ class Runner(Protocol):
 
     def run(self, task: Task, on_step: Callable[[int], None]) -> FinishedRun:
         """Train it, and tell `on_step` now and then how many steps are done."""
+
+
+def is_one_of_several(run_name: str) -> bool:
+    """Whether a policy's run is from a trial of several, which numbers its policies."""
+    return re.match(r"trial-policy\d", run_name) is not None
 
 
 def accepted_steps(steps: int) -> range:

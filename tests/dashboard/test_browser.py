@@ -99,9 +99,9 @@ def test_controls_change_the_policy_and_the_download_is_what_is_shown(serve, pag
     rule.get_by_role("switch").press("Space")
     rule.get_by_label("Threshold").fill("5")
     expect(page.locator(".yaml")).to_contain_text("threshold: 5")
-    expect(page.locator(".outcome")).to_contain_text("min_gap guard would hold a rule back")
+    expect(page.locator(".outcome")).to_contain_text("skips” guard would hold a rule back")
     rule.get_by_role("slider", name="Start").press("ArrowRight")
-    expect(page.locator(".outcome")).to_contain_text("The warmup guard holds the magnitude rule")
+    expect(page.locator(".outcome")).to_contain_text("“Warm-up” guard holds rule “magnitude”")
     assert figure(page, "skip-map", "data[0].z") != before
 
     page.reload()

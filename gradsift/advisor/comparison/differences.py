@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gradsift.advisor.comparison.outcomes import mean
+from gradsift.advisor.comparison.outcomes import in_digits, mean
 from gradsift.records import Mode
 
 # How often a policy that equals its control is called better. At this level, three seeds still
@@ -33,9 +33,10 @@ class Difference:
     def __str__(self) -> str:
         if any(self.diverged):
             return "an unknown amount, as a run diverged"
+        gap = in_digits(self.mean, "+.3g")
         if self.deviation is None:
-            return f"{self.mean:+.3g} (one seed)"
-        return f"{self.mean:+.3g} ± {self.deviation:.2g} (over {self.pairs} seeds)"
+            return f"{gap} (one seed)"
+        return f"{gap} ± {in_digits(self.deviation, '.2g')} (over {self.pairs} seeds)"
 
 
 def difference(ours: Sequence[float], theirs: Sequence[float], mode: Mode) -> Difference:

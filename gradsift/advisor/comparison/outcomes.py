@@ -22,6 +22,7 @@ from gradsift.records import Floats, Integers, Metric, RunData
 WINDOW = 20
 # In half precision, the loss of a single batch can overflow without harm.
 _BROKEN_STEPS = 3
+_LONGEST_IN_DIGITS = 1e9
 
 
 @dataclass(frozen=True)
@@ -83,12 +84,25 @@ def has_diverged(logged: Mapping[str, Curve]) -> bool:
 def final_in_words(value: float | None, spec: str = ".4g") -> str:
     if value is None:
         return "–"
-    return format(value, spec) if math.isfinite(value) else "Diverged"
+    return in_digits(value, spec) if math.isfinite(value) else "Diverged"
+
+
+def in_digits(value: float, spec: str) -> str:
+    """As `format` has it, but with no exponent for a number such as 1200."""
+    text = format(value, spec)
+    if "e+" in text and abs(value) < _LONGEST_IN_DIGITS:
+        return format(value, "+,.0f" if spec.startswith("+") else ",.0f")
+    return text
 
 
 def applied_policy(data: RunData) -> Policy | None:
     """The run's policy, if it has one with any rule."""
     return None if data.policy is None else _with_rules(data.policy, data.info.id)
+
+
+def is_exact(policy: Policy | None) -> bool:
+    """Whether it has rules, and they all leave the gradients as they are."""
+    return policy is not None and bool(policy.rules) and all(rule.exact for rule in policy.rules)
 
 
 @functools.lru_cache(maxsize=32)

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from gradsift.advisor import units
 from gradsift.advisor.comparison import drift
 from gradsift.advisor.comparison.differences import Difference
 from gradsift.advisor.comparison.metric_names import in_words
@@ -13,6 +14,7 @@ from gradsift.advisor.comparison.outcomes import (
     Outcome,
     applied_policy,
     final_in_words,
+    is_exact,
     outcome,
     step_times,
 )
@@ -89,15 +91,18 @@ class Comparison:
             for role, found in differences.items()
             if found is not None
         ]
+        if self.verdict is not None and is_exact(self.policy):
+            lines.append("The policy is exact: its gradients are the true ones, up to rounding.")
         return [*lines, self.summary]
 
     def _arm(self, arm: Outcome) -> str:
-        parts = [f"{arm.steps} steps in {arm.seconds:.1f} s"]
+        parts = [f"{arm.steps} steps in {units.seconds(arm.seconds)}"]
         if arm.quality is not None:
             parts.append(f"{self.metric} {final_in_words(arm.quality)}")
         if self.target is not None:
-            when = "never" if arm.seconds_to_target is None else f"at {arm.seconds_to_target:.1f} s"
-            parts.append(f"reached {self.target_metric} {self.target:.4g} {when}")
+            reached = arm.seconds_to_target
+            when = "never" if reached is None else f"at {units.seconds(reached)}"
+            parts.append(f"reached {self.target_metric} {final_in_words(self.target)} {when}")
         return ", ".join(parts)
 
 
@@ -220,8 +225,9 @@ def _control_notes(b: Outcome, control: Outcome | None, runs: Sequence[RunData])
     notes = []
     if control is not None and abs(control.seconds / b.seconds - 1) > _SAME_TIME:
         notes.append(
-            f"The control took {control.seconds:.1f} s and the policy {b.seconds:.1f} s, so they "
-            "were not given the same time, or the machine's speed drifted."
+            f"The control took {units.seconds(control.seconds)} and the policy "
+            f"{units.seconds(b.seconds)}, so they were not given the same time, or the machine's "
+            "speed drifted."
         )
     if any(applied_policy(data) is not None for data in runs):
         notes.append("The control skipped work too. It should be a plain run.")

@@ -8,14 +8,14 @@ from typing import Literal
 
 from gradsift.advisor.comparison import metric_names
 from gradsift.advisor.comparison.differences import Difference
-from gradsift.advisor.comparison.outcomes import applied_policy
+from gradsift.advisor.comparison.outcomes import applied_policy, is_exact
 from gradsift.advisor.comparison.quality import Quality
 from gradsift.records import RunData
 
 Verdict = Literal["pays", "ties", "loses"]
 
-# Identical runs differ by about this much.
-_NO_SAVING = 0.02
+#: Identical runs differ by about this much.
+NO_SAVING = 0.02
 
 
 def judge(
@@ -40,6 +40,11 @@ def judge(
     missing += _missing_seeds(quality, runs, others)
     if not controls and not _baseline_will_do(baselines[0], runs[0], saving, found):
         missing.append("There is no control: a plain run that takes as long as the policy's.")
+    if missing and is_exact(applied_policy(runs[0])):
+        return None, (
+            "There is no verdict, and quality needs none: the policy is exact, so its gradients "
+            "are those of plain training, up to rounding. Judge it by the time that it saves."
+        )
     if missing:
         command = _trial_command(quality, runs[0])
         return None, (
@@ -48,9 +53,9 @@ def judge(
         )
     assert found is not None
     evidence = f"its {quality.metric} differs from the {role}'s by {found}"
-    rival = "a shorter run" if saving > _NO_SAVING else "a plain run, and saves no time"
+    rival = "a shorter run" if saving > NO_SAVING else "a plain run, and saves no time"
     if found.side > 0:
-        although = "" if saving > _NO_SAVING else ", although it saves no time"
+        although = "" if saving > NO_SAVING else ", although it saves no time"
         return "pays", f"The policy pays{although}: {evidence}."
     if found.side < 0:
         return "loses", f"The policy loses to {rival}: {evidence}."
@@ -105,7 +110,7 @@ def _baseline_will_do(
 ) -> bool:
     """If no time was saved, or if the policy beats even the run that had more time."""
     ahead = found is not None and found.side > 0
-    return baseline.info.steps == run.info.steps and (saving <= _NO_SAVING or ahead)
+    return baseline.info.steps == run.info.steps and (saving <= NO_SAVING or ahead)
 
 
 def _trial_command(quality: Quality, run: RunData) -> str:

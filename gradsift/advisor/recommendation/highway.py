@@ -53,6 +53,15 @@ class HighwayAdvice:
             return self.sentence
         return "Highway-BP, an approximate backward pass, would not pay here."
 
+    def rule_to_try(self) -> Highway | None:
+        """The recommended rule, or else one that holds `min_cosine` although it is no faster."""
+        if self.rule is not None or self.along is None:
+            return self.rule
+        goal = f"the required cosine of {self.min_cosine:g}"
+        if self.k is None:
+            return Highway(k="exact", reason=f"No k that was tried reaches {goal}.")
+        return Highway(k=self.k, gamma=self.gamma or 0.0, reason=f"k = {self.k} reaches {goal}.")
+
     def policy(self) -> Policy | None:
         if self.rule is None:
             return None
@@ -73,6 +82,11 @@ def cosine_at(probe: Probe, level: Level) -> float:
     return float(probe.cosine[rows[-1], : len(SCOPES)].min()) if rows else -math.inf
 
 
+def judged(probes: Sequence[Probe]) -> Sequence[Probe]:
+    """Those that k must hold on. The first is of a model that has hardly trained."""
+    return probes[1:] or probes
+
+
 def smallest(probes: Sequence[Probe], min_cosine: float) -> tuple[Level, float] | None:
     """The cosine is not monotone in k, so every level is looked at."""
     levels = sorted({level for probe in probes for level in probe.levels})
@@ -90,7 +104,7 @@ def advise(
         return HighwayAdvice(_why_none(data), min_cosine=min_cosine)
     last = data.probes[-1]
     probes = [probe for probe in data.probes if probe.along == last.along]
-    found = smallest(probes[1:] or probes, min_cosine)
+    found = smallest(judged(probes), min_cosine)
     level, cosine = found or (None, None)
     k = None if level is None else level.k
     needs = [smallest([probe], min_cosine) for probe in probes[-2:]]

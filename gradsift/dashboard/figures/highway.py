@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradsift.advisor.recommendation.highway import cosine_at
 from gradsift.dashboard.figures import base, maps
 from gradsift.dashboard.figures.base import Figure, numbers
 from gradsift.records import SCOPES, Floats, Probe
@@ -40,7 +41,9 @@ def _chart(
 ) -> Figure:
     widest = max((max(trace["x"], default=0) for trace in traces), default=0)
     across = base.axis(x_title, dtick=max(1, widest // 10))
-    return base.figure(traces, 310, showlegend=True, xaxis=across, yaxis=up, shapes=list(shapes))
+    return base.figure(
+        traces, 310, left=82, showlegend=True, xaxis=across, yaxis=up, shapes=list(shapes)
+    )
 
 
 def _by_gamma(probe: Probe, values: Floats) -> list[dict[str, Any]]:
@@ -50,10 +53,36 @@ def _by_gamma(probe: Probe, values: Floats) -> list[dict[str, Any]]:
     ]
 
 
-def cosines(probe: Probe, scope: int, wanted: float) -> Figure:
-    traces = _by_gamma(probe, probe.cosine[:, scope])
-    up = base.axis("cosine to the true gradient")
-    return _chart(traces, _K, up, base.dashed_line("y", wanted, f"{wanted:g}"))
+def _nines(cosines: Any) -> Floats:
+    """0.9 gives 1, and 0.999 gives 3. On an even scale, every useful k would lie on one line."""
+    found: Floats = -np.log10(np.maximum(1 - np.asarray(cosines, float), _EXACT))
+    return found
+
+
+def _cosine_chart(
+    lines: Mapping[str, Mapping[int, float]], title: str, wanted: float, k: int | None
+) -> Figure:
+    traces = [
+        _line(number, name, list(points), _nines(list(points.values())))
+        | {"customdata": numbers(list(points.values()), 7), "hovertemplate": "%{x}: %{customdata}"}
+        for number, (name, points) in enumerate(lines.items())
+    ]
+    ticks = ["0", *(f"0.{'9' * count}" for count in range(1, 6)), "1"]
+    up = base.axis(title, tickvals=list(range(len(ticks))), ticktext=ticks)
+    shapes = [base.dashed_line("y", float(_nines(wanted)), f"{wanted:g}")]
+    if k is not None:
+        shapes.append(base.dashed_line("x", k, f"k = {k}"))
+    return _chart(traces, _K, up, *shapes)
+
+
+def cosines(probes: Sequence[Probe], wanted: float, k: int | None) -> Figure:
+    """Each level's lowest cosine in these probes, with the chosen `k` marked."""
+    lines: dict[str, dict[int, float]] = {}
+    levels = {level for probe in probes for level in probe.levels}
+    for level in sorted(levels, key=lambda one: (one.gamma, one.k)):
+        lowest = min(cosine_at(probe, level) for probe in probes)
+        lines.setdefault(f"γ = {level.gamma:g}", {})[level.k or 0] = lowest
+    return _cosine_chart(lines, "cosine to the true gradient", wanted, k)
 
 
 def errors(probe: Probe, scope: int) -> Figure:
@@ -62,13 +91,14 @@ def errors(probe: Probe, scope: int) -> Figure:
     return _chart(_by_gamma(probe, values), _K, up)
 
 
-def over_training(probes: Sequence[Probe], scope: int, gamma: float, wanted: float) -> Figure:
-    traces = [
-        _line(number, f"step {probe.step}", *_at(probe, gamma, probe.cosine[:, scope]))
-        for number, probe in enumerate(probes)
-    ]
-    up = base.axis(f"cosine at γ = {gamma:g}")
-    return _chart(traces, _K, up, base.dashed_line("y", wanted, f"{wanted:g}"))
+def over_training(probes: Sequence[Probe], gamma: float, wanted: float, k: int | None) -> Figure:
+    lines = {
+        f"step {probe.step}": {
+            level.k or 0: cosine_at(probe, level) for level in probe.levels if level.gamma == gamma
+        }
+        for probe in probes
+    }
+    return _cosine_chart(lines, f"cosine at γ = {gamma:g}", wanted, k)
 
 
 def speeds(lines: Mapping[str, Mapping[int, float]], x_title: str, y_title: str) -> Figure:

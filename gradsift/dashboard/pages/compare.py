@@ -1,17 +1,25 @@
-"""A policy beside its baseline and its control."""
+"""A policy beside its baseline and its control, or a trial that has no result yet."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import math
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from dash import html
 
 from gradsift import api
-from gradsift.advisor import Comparison
-from gradsift.advisor.comparison.outcomes import Outcome, applied_policy, curves, final_in_words
+from gradsift.advisor import Comparison, units
+from gradsift.advisor.comparison.outcomes import Outcome, curves, final_in_words, is_exact
+from gradsift.advisor.comparison.verdicts import NO_SAVING
 from gradsift.advisor.cost.preview import skipped
-from gradsift.dashboard.figures import base, costs, lines
+from gradsift.dashboard.comparing import lists, progress
+from gradsift.dashboard.comparing.catalogue import Finished, Unfinished, stored_trials
+from gradsift.dashboard.comparing.curves import COLOURS, curve_cards
+from gradsift.dashboard.comparing.opening import Runs, opening
+from gradsift.dashboard.figures import base, costs
 from gradsift.dashboard.figures.skips import skip_map
 from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.ui import widgets
@@ -21,101 +29,79 @@ from gradsift.errors import GradsiftError
 from gradsift.records import Mode, RunInfo
 from gradsift.store import pick
 
-_COLOURS = {"baseline": base.GREY, "policy": base.BLUE, "control": base.ORANGE}
-_NONE, _AUTO = "none", " "
-# How many runs to either side are looked at for a likely partner.
-_NEAR = 3
+_NONE, _NO_METRIC = "none", " "
+_BETTER = "Better is"
+_MODES: dict[str, Mode] = {"less": "min", "more": "max"}
 
 
 def draw(builder: PageBuilder, cache: RunCache) -> list[Any]:
-    stored = cache.runs()
-    if len(stored) < 2:
+    stored, query = cache.runs(), builder.query
+    infos, trials = {info.id: info for info in stored}, stored_trials(cache.db, stored)
+    for key in query.keys() & {"a", "b", "control"}:
+        if (key, query[key]) != ("control", _NONE):
+            query[key] = str(pick(stored, query[key], None, cache.db).id)
+    chosen = opening(cache, stored, trials, query)
+    if chosen is None:
         builder.live = True
         how = (
-            "Train once with a policy and once without, using gradsift.apply. Or run "
-            "gradsift trial, which trains all the runs that a comparison needs."
+            "Train once with a policy and once without, using `gradsift.apply`. Or run "
+            "`gradsift trial`, which trains all the runs that a comparison needs."
         )
         return [widgets.message("A comparison needs two runs", how)]
-    for key in ("a", "b", "control"):
-        if builder.query.get(key, _NONE) != _NONE or key in builder.query.keys() - {"control"}:
-            builder.query[key] = str(pick(stored, builder.query[key], None, cache.db).id)
-    choices = {str(info.id): widgets.run_name(info) for info in reversed(stored)}
-    defaults = _default_runs(cache, stored, builder.query.get("b"))
-    a, pick_a = builder.select("a", "Baseline", choices, defaults[0], 220)
-    b, pick_b = builder.select("b", "Policy", choices, defaults[1], 220)
-    guessed = defaults[2] if "a" not in builder.query else _NONE
-    control, pick_control = builder.select(
-        "control",
-        "Control (a shorter run)",
-        {_NONE: "none, or its trial's"} | choices,
-        guessed,
-        220,
-    )
-    builder.added_query |= {"a": a, "b": b, "control": control}
-    runs = [cache.get(run) for run in (a, b, control) if run != _NONE]
-    builder.live = any(run.info.status == "running" for run in runs)
-    shared = set.intersection(*({metric.name for metric in run.data.metrics} for run in runs))
-    metric, pick_metric = builder.select(
-        "metric",
-        "Quality metric",
-        {_AUTO: "automatic"} | {name: name for name in sorted(shared)},
-        _AUTO,
-        150,
-    )
-    modes: dict[str, Mode | None] = {"automatic": None, "less": "min", "more": "max"}
-    better, pick_mode = builder.select(
-        "better", "Better is", {name: name for name in modes}, "automatic", 110
-    )
-    target, pick_target = builder.number(
-        "target", "Target", None, placeholder="automatic", hideControls=True
-    )
-    controls = widgets.row(pick_a, pick_b, pick_control, pick_metric, pick_mode, pick_target)
-    heading = [html.H1("Compare"), html.Section(controls, className="card")]
-    try:
-        found = api.compare(
-            cache.db,
-            a,
-            b,
-            None if control == _NONE else control,
-            None if metric == _AUTO else metric,
-            modes[better],
-            target,
-            cache.read,
+    trial: Finished | Unfinished | None
+    if isinstance(chosen, Unfinished):
+        trial, content = chosen, progress.draw(builder, cache, chosen, infos)
+    else:
+        control = query.get("control", _NONE if "a" in query else str(chosen.control or _NONE))
+        runs = Runs(
+            int(query.get("a", chosen.baseline)),
+            chosen.policy,
+            None if control == _NONE else int(control),
         )
+        finished = (one for one in trials if isinstance(one, Finished))
+        trial = next((one for one in finished if {*runs[:2]} <= {*one.runs}), None)
+        content = _compared(builder, cache, runs, trial, infos)
+    others = [one for one in trials if one is not trial]
+    return [
+        html.H1("Compare"),
+        lists.running_elsewhere(builder, others),
+        *content,
+        lists.trial_list(builder, others, infos),
+    ]
+
+
+def _compared(
+    builder: PageBuilder,
+    cache: RunCache,
+    runs: Runs,
+    trial: Finished | None,
+    infos: Mapping[int, RunInfo],
+) -> list[Any]:
+    query, named = builder.query, [cache.read(run) for run in runs if run is not None]
+    builder.live = any(data.info.status == "running" for data in named)
+    metrics = set.intersection(*({metric.name for metric in data.metrics} for data in named))
+    metrics |= {trial.policies[0].trial.metric} if trial else set()
+    _forget_other_metrics(builder)
+    metric = query["metric"] if query.get("metric") in metrics else None
+    mode = _MODES.get(query.get("better", ""))
+    try:
+        found = api.compare(cache.db, *runs, metric, mode, _target(query), cache.read)
     except GradsiftError as error:
-        return [
-            *heading,
-            widgets.message(
-                "These runs cannot be compared", builder.text("why", html.P(str(error)))
-            ),
-        ]
+        why = builder.text("why", html.P(widgets.prose(str(error))))
+        controls = _controls(builder, runs, trial, infos, metrics, None)
+        return [controls, widgets.message("These runs cannot be compared", why)]
     sides = {
         role: side
-        for role, side in zip(_COLOURS, (found.a, found.b, found.control), strict=True)
+        for role, side in zip(COLOURS, (found.a, found.b, found.control), strict=True)
         if side
     }
-    by_time, by_step = _metric_curves(cache, found, sides)
+    logged = {role: [curves(cache.read(run)) for run in side.runs] for role, side in sides.items()}
     return [
-        *heading,
+        _controls(builder, runs, trial, infos, metrics, found),
         builder.text("verdict", *_verdict(found, sides), kind="card answer"),
+        lists.rivals(builder, trial, runs.policy, infos),
         widgets.row(
-            card(
-                "Against wall time",
-                builder.chart("by-time", by_time),
-                hint(
-                    "A policy is worth using if it ends better than the control, which is a run "
-                    "without a policy, shortened to take the same time. A value that is logged at "
-                    "every step is drawn as its mean over 20 steps."
-                ),
-            ),
-            card(
-                "Against steps",
-                builder.chart("by-step", by_step),
-                hint(
-                    "The distance from the baseline is the quality that skipping cost. Faint lines "
-                    "are the runs with other seeds."
-                ),
-            ),
+            *curve_cards(builder, logged, found.metric, found.target),
             card(
                 "Time to the target",
                 builder.chart("to-target", _to_target(found, sides)),
@@ -133,92 +119,114 @@ def draw(builder: PageBuilder, cache: RunCache) -> list[Any]:
         ),
         card(
             "What was really skipped",
-            builder.chart("skip-map", skip_map(skipped(runs[1].data), {})),
+            builder.chart("skip-map", skip_map(skipped(named[1]), {})),
             hint("The run with the policy recorded this. Deeper blue means skipped more often."),
         ),
     ]
 
 
-def _default_runs(
-    cache: RunCache, stored: Sequence[RunInfo], b: str | None
-) -> tuple[str, str, str]:
-    """The latest run with rules, the plain run before it, and a shorter plain one after it."""
+def _forget_other_metrics(builder: PageBuilder) -> None:
+    """A direction and a target hold for the metric that they were set for, which `for` names."""
+    query, metric = builder.query, builder.query.get("metric", "")
+    if query.get("for", metric) != metric:
+        for key in query.keys() & {"better", "target"}:
+            del query[key]
+            builder.added_query[key] = None
+    builder.added_query["for"] = metric if query.keys() & {"better", "target"} else None
 
-    def plain(info: RunInfo) -> bool:
-        return info.kind == "apply" and applied_policy(cache.read(info.id)) is None
 
-    with_rules = (
-        info for info in stored[: -1 - 2 * _NEAR : -1] if info.kind == "apply" and not plain(info)
-    )
-    run = pick(list(stored), b, None, cache.db) if b else next(with_rules, stored[-1])
-    if trials := [t for t in cache.read(run.id).trials if run.id in (s.run for s in t.runs)]:
-        seed = [score.run for score in trials[-1].runs].index(run.id)
-        if (baseline := trials[-1].baselines[seed].run) in {info.id for info in stored}:
-            return str(baseline), str(run.id), _NONE
-    others = [info for info in stored if info.id != run.id]
-    alike = sorted(
-        (i for i in others if i.model == run.model), key=lambda i: (abs(i.id - run.id), i.id)
-    )
-    plains = [info for info in alike[: 2 * _NEAR] if plain(info)]
-    same = [info for info in plains if info.planned_steps == run.planned_steps]
-    shorter = [
-        i for i in plains if i.id > run.id and (i.planned_steps or 0) < (run.planned_steps or 0)
+def _target(query: Mapping[str, str]) -> float | None:
+    with contextlib.suppress(KeyError, ValueError):
+        if math.isfinite(target := float(query["target"])):
+            return target
+    return None
+
+
+def _controls(
+    builder: PageBuilder,
+    runs: Runs,
+    trial: Finished | None,
+    infos: Mapping[int, RunInfo],
+    metrics: set[str],
+    found: Comparison | None,
+) -> html.Section:
+    choices = {str(run): widgets.run_name(infos[run]) for run in reversed(infos)}
+    ids = {"a": str(runs.baseline), "b": str(runs.policy), "control": str(runs.control or _NONE)}
+    builder.added_query |= {**ids, "trial": None}
+    none = {_NONE: "the trial's own" if trial else "none"}
+    metric = found.metric if found else None
+    names = {name: name for name in sorted(metrics)}
+    better = "more" if found and found.mode == "max" else "less"
+    builder.redraw_on += [metric, better, none]
+    controls = [
+        builder.select("a", "Baseline", choices, ids["a"], 220),
+        builder.select("b", "Policy", choices, ids["b"], 220),
+        builder.select("control", "Control (a shorter run)", none | choices, ids["control"], 220),
+        builder.select(
+            "metric",
+            "Judge by",
+            names if metric else {_NO_METRIC: "no metric"} | names,
+            metric or _NO_METRIC,
+            150,
+        ),
+        builder.select("better", _BETTER, {"less": "lower", "more": "higher"}, better, 100),
+        builder.number("target", "Target", None, placeholder="automatic", hideControls=True),
     ]
-    first = (same or [info for info in alike if info.kind == "profile"] or others[::-1])[0]
-    return str(first.id), str(run.id), str(shorter[0].id) if shorter else _NONE
+    return html.Section(widgets.row(*(control for _, control in controls)), className="card")
+
+
+def _headline(found: Comparison) -> str:
+    """The summary follows it, with the evidence and the metric's name."""
+    gap, saves = found.against_control or found.against_baseline, found.measured_saving > NO_SAVING
+    rival = "a shorter run" if saves else "plain training"
+    if gap is not None and any(gap.diverged):
+        if found.verdict == "loses":
+            return "Diverged: do not use this policy."
+        return "Diverged: plain training did not stay finite, so there is no verdict."
+    if found.verdict in (None, "ties") and is_exact(found.policy):
+        saved = f"saves {found.measured_saving:.1%} of the time" if saves else "saves no time"
+        return f"This policy is exact, and it {saved}."
+    return {
+        "pays": f"Worth using: it ends better than {rival}.",
+        "ties": f"No clear difference from {rival}.",
+        "loses": f"Not worth using: it ends worse than {rival}.",
+        None: "No verdict.",
+    }[found.verdict]
 
 
 def _verdict(found: Comparison, sides: dict[str, Outcome]) -> list[Any]:
     figures = {
-        "Time saved": shown(found.measured_saving, ".1%"),
+        "Time saved per step": shown(found.measured_saving, ".1%"),
         "Predicted": shown(found.predicted_saving, ".1%"),
     }
     for role, side in sides.items():
-        figures[f"{role.title()}: {side.steps:,} steps in {side.seconds:.1f} s"] = final_in_words(
-            side.quality
-        )
-    return [
-        *widgets.headline(found.summary),
-        widgets.tiles(figures),
-        widgets.bullets([*found.conclusions()[1:-1], *found.notes]),
+        title = f"{role.title()}: {side.steps:,} steps in {units.seconds(side.seconds)}"
+        figures[title] = final_in_words(side.quality)
+    notes = [
+        re.sub(r"compare again with --mode \w+", f"change “{_BETTER}”", note)
+        for note in found.notes
     ]
-
-
-def _metric_curves(
-    cache: RunCache, found: Comparison, sides: dict[str, Outcome]
-) -> list[base.Figure]:
-    name = found.target_metric
-    if name is None:
-        return [base.empty("Call run.log(loss=loss) in every run to see this.")] * 2
-    drawn = []
-    for role, side in sides.items():
-        for seed, run in enumerate(side.runs):
-            curve = curves(cache.read(run))[name]
-            drawn.append(
-                lines.Line(
-                    role, curve.steps, curve.smoothed(), _COLOURS[role], curve.seconds, seed > 0
-                )
-            )
     return [
-        lines.curves(drawn, "training time (s)", name, found.target),
-        lines.curves([line._replace(seconds=None) for line in drawn], "step", name, found.target),
+        html.P(_headline(found), className="headline"),
+        html.P(widgets.prose(found.summary), className="soft"),
+        widgets.tiles(figures),
+        widgets.bullets([*found.conclusions()[1:-1], *notes]),
     ]
 
 
 def _to_target(found: Comparison, sides: dict[str, Outcome]) -> base.Figure:
     if found.target is None:
-        return base.empty("This chart needs a metric that every run logs as it trains.")
-    values = {
-        role: (
-            side.seconds_to_target or 0.0,
-            _COLOURS[role],
-            shown(side.seconds_to_target, ".3g", " s") or "never",
-        )
-        for role, side in sides.items()
-    }
-    return costs.bars(
-        values, f"seconds to {base.short(found.target_metric or '')} {found.target:.4g}"
-    )
+        return base.empty("This needs a metric that every run<br>logs during training.")
+    values = {}
+    for role, side in sides.items():
+        never = "never" if len(side.runs) == 1 else "not on every seed"
+        if side.quality is not None and not math.isfinite(side.quality):
+            never = "Diverged"
+        seconds = side.seconds_to_target
+        text = never if seconds is None else units.seconds(seconds)
+        values[role] = (seconds or 0.0, COLOURS[role], text)
+    title = f"seconds to {base.short(found.target_metric or '')} {final_in_words(found.target)}"
+    return costs.bars(values, title, exponentformat="none")
 
 
 def _savings(found: Comparison) -> base.Figure:

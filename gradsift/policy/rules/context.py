@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gradsift.policy.history import History
-from gradsift.records import Floats, Level, Model
+from gradsift.records import Floats, Model
 
 
 @dataclass
@@ -47,8 +47,6 @@ class ProfileFacts:
     #: A ratio of a layer's gradient norm to its average that about a fifth of them were under,
     #: and that exact share.
     low_norm: tuple[float, float] | None = None
-    #: The lowest level of Highway-BP that kept the gradient close to the true one.
-    highway_level: Level | None = None
     #: The parameters of ever more of the first layers, starting with the empty set.
     prefixes: Sequence[frozenset[int]] = (frozenset(),)
     #: Each parameter's share of the loss decrease.

@@ -100,8 +100,7 @@ class Highway(Rule):
     def example(cls, facts: ProfileFacts) -> Self | None:
         if not facts.model.recurrent and not facts.model.joins:
             return None
-        k, gamma = facts.highway_level or Level()
-        return cls(k=4 if k is None else k, gamma=gamma)
+        return cls(k=4)
 
     @classmethod
     def reconcile(cls, keys: dict[str, Any]) -> dict[str, Any]:
