@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 from perforation import TURN, print_table
 from tasks.long import FITTED, UNSEEN
+from tasks.padded import PADDED_FINETUNE
 from tasks.policies import PLAIN
 
 import gradsift
@@ -25,7 +26,7 @@ from gradsift.advisor.comparison.outcomes import outcome
 from gradsift.demo.turns import train_in_turns
 from gradsift.demo.workload import HELD_OUT, keep_freed_memory
 
-TASKS = FITTED | UNSEEN
+TASKS = FITTED | UNSEEN | PADDED_FINETUNE
 # The learning rates were tuned, and the advisor was fitted, on the profiled seed.
 PROFILED_SEED, SEEDS = 0, (1, 2, 3)
 

@@ -6,6 +6,7 @@ in `--folder`, and work that is already there is not repeated.
 
 import argparse
 import json
+import math
 import multiprocessing
 import statistics
 import time
@@ -14,16 +15,19 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from tasks.padded import PADDED
 from tasks.policies import PLAIN, assorted, bottom_half
-from tasks.short import TASKS
+from tasks.short import TASKS as SHORT
 
 import gradsift
 from gradsift import advisor
+from gradsift.advisor.comparison.outcomes import outcome
 from gradsift.advisor.cost.pricing import predict
 from gradsift.demo.turns import train_in_turns
-from gradsift.demo.workload import keep_freed_memory
+from gradsift.demo.workload import HELD_OUT, keep_freed_memory
 from gradsift.store import read_run
 
+TASKS = SHORT | PADDED
 PROFILED_SEED, SEED = 0, 5
 TURN = 5
 
@@ -142,6 +146,33 @@ def cost(folder, name):
     }
 
 
+def rows(folder, name):
+    """The `rows` rule alone, with its held-out loss and that of the control."""
+    task, profiled = TASKS[name], stored_profile(folder, name)
+    policy = gradsift.Policy(format=1, rules=[{"kind": "rows"}])
+    policies = {"baseline": PLAIN, "rows": policy}
+    trainings = {label: task.new(task.steps, SEED) for label in policies}
+    # Steps differ in length, so the runs take turns at every batch.
+    runs = train_in_turns(folder / f"{name}-rows.db", trainings, policies, range(task.steps), 1)
+    saved = advisor.compare(runs[:1], runs[1:]).measured_saving
+    plain = [step.wall_ms - step.overhead_ms for step in runs[0].steps]
+    ms = np.array([plain, [step.wall_ms for step in runs[1].steps]]).reshape(2, 5, -1).sum(axis=2)
+    losses = [outcome(run).metrics[HELD_OUT] for run in runs]
+    if name in PADDED:
+        control = task.new(math.ceil(task.steps * (1 - saved)), SEED)
+        for _ in range(control.steps):
+            control.step()
+        losses.append(control.evaluate()[HELD_OUT])
+    return {
+        "step": statistics.median(plain),
+        "padding": profiled.graph.padding,
+        "predicted": predict(policy, profiled, task.steps),
+        "saved": saved,
+        "parts": (1 - ms[1] / ms[0]).tolist(),
+        "losses": losses,
+    }
+
+
 def print_table(headings, rows):
     for row in (headings, ["---"] * len(headings), *rows):
         print("|", " | ".join(row), "|")
@@ -189,10 +220,25 @@ def show_cost(results):
     )
 
 
+def show_rows(results):
+    def cells(r):
+        spread = f"{100 * min(r['parts']):.1f} to {100 * max(r['parts']):.1f}"
+        return [
+            *(f"{r['step']:.0f} ms", f"{r['padding']:.0%}", f"{100 * r['predicted']:.1f}"),
+            f"{100 * r['saved']:.1f} ({spread})",
+            ", ".join(f"{loss:.5f}" for loss in r["losses"]),
+        ]
+
+    headings = ["One step", "Padding", "Predicted, %", "Saved, %", "Loss: full, rows, control"]
+    print_table(["", *headings], [[name, *cells(r)] for name, r in results.items()])
+
+
+#: Each part's two functions, and its usual tasks.
 PARTS = {
-    "prediction": (prediction, show_prediction),
-    "flags": (flags, show_flags),
-    "cost": (cost, show_cost),
+    "prediction": (prediction, show_prediction, SHORT),
+    "flags": (flags, show_flags, SHORT),
+    "cost": (cost, show_cost, SHORT),
+    "rows": (rows, show_rows, [*PADDED, "gpt"]),
 }
 
 
@@ -210,12 +256,13 @@ def work(job):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS)
     parser.add_argument("--jobs", type=int, default=1, help="processes, one for each core")
     parser.add_argument("--folder", type=Path, default=Path("build/perforation"))
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    measure, show = PARTS[args.part]
+    measure, show, usual = PARTS[args.part]
+    args.tasks = args.tasks or list(usual)
     with multiprocessing.get_context("spawn").Pool(args.jobs) as pool:
         pool.map(work, [(profile, args.folder, name) for name in args.tasks], chunksize=1)
         done = pool.map(work, [(measure, args.folder, name) for name in args.tasks], chunksize=1)

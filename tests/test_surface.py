@@ -90,7 +90,8 @@ TABLES = {
     "steps": "step wall_ms data_ms optimizer_ms lr overhead_ms traced eval_ms backward_ms "
     "unplaced_ms clipped norm_before_clip page_faults system_share held_by communication_ms "
     "slowest_rank lag_ms",
-    "timings": "step layer forward_ms backward_ms input_grad_ms weight_grad_ms optimizer_ms zero_rows",
+    "timings": "step layer forward_ms backward_ms input_grad_ms weight_grad_ms optimizer_ms "
+    "zero_rows",
     "kernels": "step layer kernel calls total_ms flops bytes",
     "histograms": "step parameter low high share",
     "heads": "step layer mean_cosine max_cosine",

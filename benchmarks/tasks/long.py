@@ -40,7 +40,7 @@ def split(inputs, labels, held_out):
 
 
 @functools.cache
-def fortune_topics():
+def _topics():
     """Each distinct fortune, with the number of its file. Only files of 200 or more count."""
     require(FORTUNES, "fortunes")
     files = [file.with_suffix("") for file in sorted(FORTUNES.glob("*.dat"))]
@@ -62,21 +62,21 @@ def _tokenized(texts, **options):
 
 @functools.cache
 def _topic_data():
-    ids = torch.tensor(_tokenized(list(fortune_topics()))["input_ids"])
-    return split(ids, torch.tensor(list(fortune_topics().values())), 2000)
+    ids = torch.tensor(_tokenized(list(_topics()))["input_ids"])
+    return split(ids, torch.tensor(list(_topics().values())), 2000)
 
 
 def finetune(steps, seed, lr):
     data = _topic_data()
     torch.manual_seed(seed)
-    model = MixedPrecision(TopicClassifier(len(set(fortune_topics().values()))))
+    model = MixedPrecision(TopicClassifier(len(set(_topics().values()))))
     return Supervised(model, data, steps, seed, lr, batch=16)
 
 
 @functools.cache
 def _punctuation_data():
     """Words without punctuation. A word's last token is labelled with the mark that followed it."""
-    texts = [re.findall(r"([\w']+)([,.?!:;]?)", text) for text in fortune_topics()]
+    texts = [re.findall(r"([\w']+)([,.?!:;]?)", text) for text in _topics()]
     texts = [words for words in texts if words]
     found = _tokenized([[word for word, _ in words] for words in texts], is_split_into_words=True)
     labels = torch.full((len(texts), TOKENS), IGNORED)

@@ -1,14 +1,14 @@
-"""Fine-tunes whose batches are padded to their longest text, for `rows.py`."""
+"""Fine-tunes whose batches are padded to their longest text."""
 
 import functools
 
 import torch
 import torch.nn.functional as F
-from tasks.long import IGNORED, MixedPrecision, fortune_topics, split
-from tasks.short import MINILM, Supervised, Task, TopicClassifier
+from tasks.long import IGNORED, MixedPrecision, split
+from tasks.short import TOPICS, Supervised, Task, TopicClassifier, ten_topics, topic_tokens
 
 DISTILGPT2 = "distilbert/distilgpt2"
-TOKENS, HELD_OUT = 64, 1000
+TOKENS = 64
 
 
 class Padded(Supervised):
@@ -22,26 +22,19 @@ class Padded(Supervised):
         return F.cross_entropy(self.model(ids), labels)
 
 
-@functools.cache
-def _topic_data():
-    from transformers import AutoTokenizer
-
-    tokenize, topics = AutoTokenizer.from_pretrained(MINILM), fortune_topics()
-    ids = tokenize(list(topics), padding=True, truncation=True, max_length=TOKENS)["input_ids"]
-    return split(torch.tensor(ids), torch.tensor(list(topics.values())), HELD_OUT)
-
-
 def _classifier(seed):
     torch.manual_seed(seed)
-    return TopicClassifier(len(set(fortune_topics().values())))
+    return TopicClassifier(len(TOPICS))
 
 
 def minilm(steps, seed, lr):
-    return Padded(_classifier(seed), _topic_data(), steps, seed, lr, batch=16)
+    return Padded(_classifier(seed), topic_tokens(TOKENS), steps, seed, lr, batch=16)
 
 
 def minilm_bfloat16(steps, seed, lr):
-    return Padded(MixedPrecision(_classifier(seed)), _topic_data(), steps, seed, lr, batch=16)
+    return Padded(
+        MixedPrecision(_classifier(seed)), topic_tokens(TOKENS), steps, seed, lr, batch=16
+    )
 
 
 def minilm_lora(steps, seed, lr):
@@ -49,7 +42,7 @@ def minilm_lora(steps, seed, lr):
 
     model = _classifier(seed)
     inject_adapter_in_model(LoraConfig(r=8, target_modules=["query", "value"]), model.bert)
-    return Padded(model, _topic_data(), steps, seed, lr, batch=16)
+    return Padded(model, topic_tokens(TOKENS), steps, seed, lr, batch=16)
 
 
 @functools.cache
@@ -58,14 +51,14 @@ def _answer_data():
     from transformers import AutoTokenizer
 
     tokenize = AutoTokenizer.from_pretrained(DISTILGPT2)
-    texts = tokenize(list(fortune_topics()), truncation=True, max_length=TOKENS - 1)["input_ids"]
+    texts = tokenize(list(ten_topics()), truncation=True, max_length=TOKENS - 1)["input_ids"]
     ids = torch.zeros(len(texts), TOKENS, dtype=torch.long)
     labels = torch.full_like(ids, IGNORED)
     for row, text in enumerate(texts):
         whole, prompt = torch.tensor([*text, tokenize.eos_token_id]), len(text) // 2
         ids[row, : len(whole)] = whole + 1
         labels[row, prompt : len(whole)] = whole[prompt:]
-    return split(ids, labels, HELD_OUT // 10)
+    return split(ids, labels, 100)
 
 
 class Answers(Padded):
@@ -83,9 +76,12 @@ def distilgpt2(steps, seed, lr):
     return Answers(model, data, steps, seed, lr, batch=8)
 
 
+#: For the `rows` rule alone.
 PADDED = {
-    "minilm": Task(minilm, 40, 2e-4),
-    "distilgpt2": Task(distilgpt2, 20, 5e-5),
-    "minilm_bfloat16": Task(minilm_bfloat16, 60, 2e-4),
-    "minilm_lora": Task(minilm_lora, 40, 4e-3),
+    "padded_minilm": Task(minilm, 60, 2e-4),
+    "padded_distilgpt2": Task(distilgpt2, 25, 5e-5),
+    "padded_bfloat16": Task(minilm_bfloat16, 60, 2e-4),
+    "padded_lora": Task(minilm_lora, 60, 4e-3),
 }
+#: For that rule with the advisor's others.
+PADDED_FINETUNE = {"padded": Task(minilm, 300, 2e-4)}

@@ -89,19 +89,23 @@ def fashion():
     ]
 
 
-@functools.cache
-def _fortunes():
-    from transformers import AutoTokenizer
-
+def ten_topics():
+    """Each distinct fortune of those files, with its file's number."""
     require(FORTUNES, "fortunes")
-    labelled = {
+    return {
         " ".join(text.split()): label
         for label, topic in enumerate(TOPICS)
         for text in (FORTUNES / topic).read_text("utf-8", "replace").split("\n%\n")
         if text.strip()
     }
-    tokenize = AutoTokenizer.from_pretrained(MINILM)
-    ids = tokenize(list(labelled), padding=True, truncation=True, max_length=24)["input_ids"]
+
+
+@functools.cache
+def topic_tokens(most):
+    from transformers import AutoTokenizer
+
+    tokenize, labelled = AutoTokenizer.from_pretrained(MINILM), ten_topics()
+    ids = tokenize(list(labelled), padding=True, truncation=True, max_length=most)["input_ids"]
     order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))
     ids, labels = torch.tensor(ids)[order], torch.tensor(list(labelled.values()))[order]
     return (ids[1500:], labels[1500:]), (ids[:1500], labels[:1500])
@@ -122,7 +126,7 @@ class TopicClassifier(nn.Module):
 
 
 def minilm(steps, seed, lr):
-    data = _fortunes()
+    data = topic_tokens(24)
     torch.manual_seed(seed)
     return Supervised(TopicClassifier(len(TOPICS)), data, steps, seed, lr, batch=16)
 
