@@ -20,6 +20,7 @@ _LINEAR = {
     "MmBackward0": (0, 1, "_saved_self_sym_sizes"),
 }
 _MM, _TRANSPOSE = torch.ops.aten.mm.default, torch.ops.aten.t.default
+_SUM = torch.ops.aten.sum.dim_IntList
 
 
 class Linear(NamedTuple):
@@ -77,9 +78,12 @@ class Products(Protocol):
     def weight_gradient(self, inputs: Tensor, *, transposed: bool) -> Tensor:
         """`G.T @ inputs`, or else `inputs.T @ G`."""
 
+    def summands(self) -> Tensor:
+        """Rows that have the same sum as `G`'s, which is the gradient of a bias."""
+
 
 class _Redirected(Tensor):
-    """A gradient, or its transpose. For every operator but those two it is the plain tensor."""
+    """A gradient, or its transpose. For every other operator it is the plain tensor."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -104,6 +108,8 @@ class _Redirected(Tensor):
             if own.transposed:
                 return own.products.input_gradient(other.t()).t()
             return own.products.weight_gradient(other.t(), transposed=True)
+        if function is _SUM and not args[0].transposed and args[1] == [0]:
+            return function(args[0].products.summands(), *args[1:], **(kwargs or {}))
         args, kwargs = _pytree.tree_map_only(cls, lambda own: own.plain, (args, kwargs or {}))
         return function(*args, **kwargs)
 

@@ -18,7 +18,7 @@ from gradsift.attach.graph.ops import Backward, walk
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.perforate.mechanisms.base import Done, Mechanism, RunContext
 from gradsift.perforate.mechanisms.rows.nodes import LinearNode, LinearNodes, record_of
-from gradsift.perforate.mechanisms.rows.products import RowProducts
+from gradsift.perforate.mechanisms.rows.products import KeptRows, RowProducts
 from gradsift.perforate.mechanisms.rows.sampling import sample_rows
 from gradsift.policy import SkipRows, StepPlan, Truncate
 from gradsift.policy.actions import union
@@ -43,6 +43,7 @@ class SkipRowsMechanism(Mechanism):
         self._actions: Sequence[SkipRows] = ()
         self._counted: frozenset[str] | None = None
         self._last_gained: dict[str, int] = {}
+        self._latest: tuple[object, KeptRows] | None = None
         self._samples = 0, 0
         self._done: dict[str, set[str]] = {}
 
@@ -120,17 +121,17 @@ class SkipRowsMechanism(Mechanism):
             return None
         if not zero_rows.has_rows(gradient):
             return None
-        known = [source.kept for source in node.sources if source.kept is not None]
+        known = [source.kept.flags for source in node.sources if source.kept is not None]
         counted = not known or len(known) < len(node.sources)
         wait_flops = 0 if gradient.is_cpu else zero_rows.WAIT_FLOPS
         if not counted:
-            kept = np.logical_or.reduce(known)
+            flags = np.logical_or.reduce(known)
         elif node.linear.flops < wait_flops:
             return None
         else:
-            kept = zero_rows.nonzero_rows(gradient).cpu().numpy()
-        node.kept = kept
-        share = 1 - np.count_nonzero(kept) / len(kept)
+            flags = zero_rows.nonzero_rows(gradient).cpu().numpy()
+        kept = node.kept = self._kept_rows(flags, gradient)
+        share = kept.zero_share
         gains = share >= zero_rows.FEWEST_ZERO_ROWS
         if gains and (not counted or share * node.linear.flops >= wait_flops):
             self._last_gained[node.layer] = self._step
@@ -143,8 +144,15 @@ class SkipRowsMechanism(Mechanism):
             self._note(node, action)
         return (redirected(gradient, RowProducts(gradient, kept, counted=counted, sample=sample)),)
 
+    def _kept_rows(self, flags: Flags, gradient: Tensor) -> KeptRows:
+        """Most layers turn out to have the same rows as the one before, and share its indices."""
+        key = flags.tobytes(), gradient.device
+        if self._latest is None or self._latest[0] != key:
+            self._latest = key, KeptRows(flags, gradient)
+        return self._latest[1]
+
     def _sample(
-        self, node: LinearNode, kept: Flags, action: SkipRows, gradient: Tensor, inputs: Tensor
+        self, node: LinearNode, kept: KeptRows, action: SkipRows, gradient: Tensor, inputs: Tensor
     ) -> tuple[Integers, Floats] | None:
         step, drawn = self._samples
         drawn = drawn if step == self._step else 0
@@ -153,7 +161,7 @@ class SkipRowsMechanism(Mechanism):
         seed = self._context.planner.schedule.resolved.policy.seed
         key = f"{seed}/{self._context.rank_sync.rank}/{self._step}/{drawn}"
         random = np.random.default_rng(int.from_bytes(hashlib.blake2b(key.encode()).digest()))
-        examples = np.flatnonzero(kept) // node.rows_in_example
+        examples = kept.numbers // node.rows_in_example
         found = sample_rows(gradient, inputs, examples, action.variance, random)
         if found is not None:
             self._note(node, action)

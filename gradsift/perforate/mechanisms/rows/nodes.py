@@ -10,13 +10,16 @@ from torch import Tensor, nn
 
 from gradsift.attach.compat import autograd, node_names
 from gradsift.attach.compat.backward.hooks import ModuleHook
-from gradsift.attach.compat.backward.products import Linear, linear_of
+from gradsift.attach.compat.backward.products import Linear, linear_of, shape_of
 from gradsift.attach.compat.tensors import tensors_in
 from gradsift.attach.graph.zero_rows import RECURRENT
 from gradsift.attach.model.target import Target
-from gradsift.records import Flags, ancestors
+from gradsift.perforate.mechanisms.rows.products import KeptRows
+from gradsift.records import ancestors
 
 _KEY = "gradsift_rows"
+# A module's name, autograd's sequence number when its call began, and the nodes of its outputs.
+_Call = tuple[str, int, list[Any]]
 
 
 @dataclass(eq=False)
@@ -33,7 +36,7 @@ class LinearNode:
     #: In the current pass: the nodes from which its gradient comes, if that is known, and then
     #: the rows of that gradient that may be nonzero.
     sources: Collection[LinearNode] = ()
-    kept: Flags | None = None
+    kept: KeptRows | None = None
 
 
 def record_of(node: Any) -> LinearNode | None:
@@ -49,7 +52,7 @@ class LinearNodes:
         self._wanted: frozenset[str] = frozenset()
         self._names: dict[nn.Module, str] = {}
         self._started: dict[nn.Module, int] = {}
-        self._seen: set[int] = set()
+        self._calls: list[_Call] = []
         self._before_call = ModuleHook(self._on_input, before=True)
         self._after_call = ModuleHook(self._on_output)
 
@@ -75,31 +78,37 @@ class LinearNodes:
         self._before_call.remove()
         self._after_call.remove()
         self._started.clear()
-        self._seen.clear()
+        calls, self._calls, seen = self._calls, [], set[int]()
+        # All at once: between two layers' arithmetic, the same Python takes five times as long.
+        for call in calls:
+            self._hook_nodes(call, seen)
 
     def _on_input(self, module: nn.Module) -> None:
         self._started[module] = autograd.next_sequence_number()
 
     def _on_output(self, module: nn.Module, output: Any) -> None:
-        tensors = (output,) if isinstance(output, Tensor) else tuple(tensors_in(output))
-        name, first = self._names[module], self._started.get(module, 0)
-        nodes = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+        tensors = (output,) if isinstance(output, Tensor) else tensors_in(output)
+        if nodes := [node for tensor in tensors if (node := tensor.grad_fn) is not None]:
+            self._calls.append((self._names[module], self._started.get(module, 0), nodes))
+
+    def _hook_nodes(self, call: _Call, seen: set[int]) -> None:
+        name, first, nodes = call
         visited = set(nodes)
         for node in nodes:
             if (sequence := autograd.sequence_number(node)) < first:
                 continue
-            if sequence not in self._seen and (linear := linear_of(node)):
-                self._seen.add(sequence)
+            if sequence not in seen and (linear := linear_of(node)):
+                seen.add(sequence)
                 if name in self._wanted:
-                    self._add(node, name, linear, tensors[0])
+                    self._add(node, name, linear, nodes[0])
             for below, _ in node.next_functions:
                 if below is not None and below not in visited:
                     visited.add(below)
                     nodes.append(below)
 
-    def _add(self, node: Any, layer: str, linear: Linear, output: Tensor) -> None:
+    def _add(self, node: Any, layer: str, linear: Linear, output: Any) -> None:
         # Examples are along the first dimension. In a batch of one, each row counts as an example.
-        batch = len(output) if output.dim() and not output.is_nested else 1
+        batch, *_ = shape_of(output) or (1,)
         each = linear.rows // batch if batch > 1 and linear.rows % batch == 0 else 1
         weight = node.next_functions[linear.weight_slot][0]
         record = node.metadata[_KEY] = LinearNode(layer, linear, _is_parameter(weight), each)

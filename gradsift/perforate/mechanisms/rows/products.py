@@ -26,6 +26,27 @@ def to_device(values: NDArray[Any], like: Tensor) -> Tensor:
     return torch.from_numpy(values).to(like.device, non_blocking=without_wait)
 
 
+class KeptRows:
+    """The rows of a gradient that may be nonzero, with the indices that gather and spread them."""
+
+    def __init__(self, flags: Flags, like: Tensor) -> None:
+        self.flags = flags
+        self.numbers = np.flatnonzero(flags)
+        self.zero_share = 1 - len(self.numbers) / len(flags)
+        self._like = like.new_empty(0)
+
+    @functools.cached_property
+    def gather(self) -> Tensor:
+        return to_device(self.numbers, self._like)
+
+    @functools.cached_property
+    def spread(self) -> Tensor:
+        """For each row, its place among the kept ones. The others all get the next place."""
+        places = np.full(len(self.flags), len(self.numbers))
+        places[self.numbers] = np.arange(len(self.numbers))
+        return to_device(places, self._like)
+
+
 class RowProducts:
     """Multiplies the kept rows, and one row of zeros that stands for all the others.
 
@@ -34,48 +55,48 @@ class RowProducts:
     """
 
     def __init__(
-        self, gradient: Tensor, kept: Flags, *, counted: bool, sample: Sample | None = None
+        self, gradient: Tensor, kept: KeptRows, *, counted: bool, sample: Sample | None = None
     ) -> None:
         self._gradient = gradient
-        self._kept = np.flatnonzero(kept)
-        self._counted = counted
+        self._kept = kept
+        self._count = len(kept.numbers)
         self._sample = sample
-        self._step = max(1, len(gradient) // _SIZES) if gradient.element_size() < 4 else 1
+        self._step = max(1, len(kept.flags) // _SIZES) if gradient.element_size() < 4 else 1
+        self._compact = self._gathered(gradient, kept.gather)
+        if not counted:
+            self._compact[self._count] = _nan_or_zero(gradient)
 
     def input_gradient(self, weight: Tensor) -> Tensor:
-        if len(self._kept) == len(self._gradient):
+        if not self._kept.zero_share:
             return self._gradient.mm(weight)
-        places = np.full(len(self._gradient), len(self._kept))
-        places[self._kept] = np.arange(len(self._kept))
-        return self._compact.mm(weight).index_select(0, to_device(places, weight))
+        return self._compact.mm(weight).index_select(0, self._kept.spread)
 
     def weight_gradient(self, inputs: Tensor, *, transposed: bool) -> Tensor:
-        count = len(self._kept)
-        gradient, rows = self._compact, self._gathered(inputs, self._kept)
+        count, gradient, rows = (
+            self._count,
+            self._compact,
+            self._gathered(inputs, self._kept.gather),
+        )
         rows[count] = _nan_or_zero(inputs)
         if self._sample and (drawn := self._sample(gradient[:count], rows[:count])):
-            taken = np.append(drawn[0], count)
+            taken = to_device(np.append(drawn[0], count), rows)
             gradient, rows = self._gathered(gradient, taken), self._gathered(rows, taken)
-            weights = to_device(drawn[1].astype(np.float32), gradient)
+            weights = to_device(drawn[1].astype(np.float32), rows)
             gradient[: len(weights)] *= weights[:, None]
         return rows.t().mm(gradient) if transposed else gradient.t().mm(rows)
 
-    @functools.cached_property
-    def _compact(self) -> Tensor:
-        compact = self._gathered(self._gradient, self._kept)
-        if not self._counted:
-            compact[len(self._kept)] = _nan_or_zero(self._gradient)
-        return compact
+    def summands(self) -> Tensor:
+        return self._compact
 
-    def _gathered(self, matrix: Tensor, rows: Integers) -> Tensor:
+    def _gathered(self, matrix: Tensor, rows: Tensor) -> Tensor:
         """Those rows, and then at least one of zeros."""
-        size = (len(rows) // self._step + 1) * self._step
-        gathered = matrix.new_empty(size, matrix.shape[1])
-        torch.index_select(matrix, 0, to_device(rows, matrix), out=gathered[: len(rows)])
-        gathered[len(rows) :] = 0
+        count = rows.shape[0]
+        gathered = matrix.new_empty((count // self._step + 1) * self._step, matrix.shape[1])
+        torch.index_select(matrix, 0, rows, out=gathered[:count])
+        gathered[count:].zero_()
         return gathered
 
 
 def _nan_or_zero(matrix: Tensor) -> Tensor:
     """For each column: NaN if any of it is not finite. A sum of the values might overflow."""
-    return matrix.new_zeros(1, len(matrix)).mm(matrix)[0]
+    return matrix.new_zeros(1, matrix.shape[0]).mm(matrix)[0]

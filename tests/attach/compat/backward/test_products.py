@@ -39,6 +39,9 @@ def test_a_node_asks_the_subclass_for_both_products(bias):
         def weight_gradient(self, inputs, *, transposed):
             return torch.full((3, 4) if transposed else (4, 3), 9.0)
 
+        def summands(self):
+            return torch.ones(2, 4)
+
     output, x, weight = result(bias)
     output.grad_fn.register_prehook(lambda got: (products.redirected(got[0], Marked()),))
     output.sum().backward()
