@@ -235,7 +235,7 @@ class AppliedRun(Run):
 
     def _on_joined(self) -> None:
         saved = self.state_dict()
-        for own in ("losses", "stale", "flags", "zero_rows", "row_samples"):
+        for own in ("losses", "stale", "flags", "rows"):
             del saved[own]
         rules = self._policy.seed, self._policy.guards, self._policy.rules
         settings = {"policy": repr(rules), "total_steps": self._total_steps}

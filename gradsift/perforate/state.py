@@ -46,6 +46,17 @@ class _SavedStructure(BaseModel):
     feeding: list[str]
 
 
+class _SavedRows(BaseModel):
+    """What the `rows` rule remembers."""
+
+    #: The step at which the run began.
+    first_step: NonNegativeInt | None = None
+    #: For each layer that has had enough zero rows: the latest step at which it had.
+    gained: dict[str, NonNegativeInt] = {}
+    #: A step, and how many samples of rows were drawn in it.
+    samples: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
+
+
 class _SavedState(BaseModel):
     """A `RunState` as it is saved. The keys are a released format, so they keep their spelling."""
 
@@ -69,10 +80,7 @@ class _SavedState(BaseModel):
     flags: FlagUse = "always"
     #: By a `highway` rule's place in the file: the k that it has risen to.
     risen: dict[int, NonNegativeInt] = {}
-    #: For each layer that has had enough zero rows: the latest step at which it had.
-    zero_rows: dict[str, NonNegativeInt] = {}
-    #: A step, and how many samples of rows were drawn in it.
-    row_samples: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
+    rows: _SavedRows = _SavedRows()
 
 
 def save(state: RunState, model: Model) -> dict[str, Any]:

@@ -29,6 +29,7 @@ RULES = {
     "magnitude": {"kind": "magnitude", "threshold": 1.0},
     "fisher": {"kind": "fisher", "fraction": 0.4, "update_every": 3},
     "branch_drop": {"kind": "branch_drop", "rate": 0.5},
+    "rows": {"kind": "rows"},
     "highway in time": {"kind": "highway", "layers": "rnn", "k": 2},
     "highway in depth": {"kind": "highway", "k": 1},
     "min_cosine": {"kind": "highway", "layers": "rnn", "k": 0, "min_cosine": 0.9999},
@@ -47,6 +48,10 @@ def build(engine=None, rule=None):
     torch.manual_seed(0)
     recurrent = RULES.get(rule, {}).get("layers") == "rnn"
     model = (zoo.Recurrent(nn.GRU) if recurrent else GPT(49, zoo.LENGTH, 48, 2)).double()
+    if rule == "rows":  # The later positions get no gradient, as if they were padding.
+        model.head.register_forward_hook(
+            lambda _, x, y: y * (torch.arange(zoo.LENGTH) < 5)[:, None]
+        )
     if engine is not None and not engine.startswith("DDP"):
         from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
         from torch.distributed.fsdp import fully_shard

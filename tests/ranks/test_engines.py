@@ -143,7 +143,7 @@ def test_the_docs_table_says_what_the_tests_show():
         line.split("|")[1:-1] for line in text.splitlines() if re.match(r"\| (DDP|FSDP2)", line)
     ]
     columns = [("freeze", "periodic", "magnitude", "fisher", "branch_drop"), ("stale",)]
-    columns += [("highway in time",), REPEATS]
+    columns += [("rows", "highway in time"), REPEATS]
     for engine, (_, *cells) in zip(scenarios.ENGINES, rows, strict=False):
         for rules, cell in zip(columns, cells, strict=True):
             for rule in rules:

@@ -241,3 +241,12 @@ def test_a_compiled_model_is_refused():
     model = torch.compile(CASES["pre_ln"].new(), backend="eager")
     with pytest.raises(gradsift.GradsiftError, match="matrix products inside compiled code"):
         attach(model)
+
+
+def test_a_run_that_starts_late_counts_at_once():
+    case = CASES["pre_ln"]
+    model = case.new()
+    optimizer, run = attach(model, start_step=40)
+    with run:
+        zoo.train(case, model, optimizer, 5)
+    assert gradsift.load().frame("skips").step.unique().tolist() == [*range(40, 45)]

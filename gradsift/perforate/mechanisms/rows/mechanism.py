@@ -40,6 +40,7 @@ class SkipRowsMechanism(Mechanism):
         self._tensor_hooks = TensorHooks()
         self._watches_hooks = False
         self._step = 0
+        self._first_step: int | None = None
         self._actions: Sequence[SkipRows] = ()
         self._counted: frozenset[str] | None = None
         self._last_gained: dict[str, int] = {}
@@ -53,7 +54,8 @@ class SkipRowsMechanism(Mechanism):
     def install(self, plan: StepPlan, step: int) -> None:
         self._step, actions = step, plan.of(SkipRows)
         policy = self._context.planner.schedule.resolved
-        starts = (one.requested_start for one in policy.planning(SkipRows))
+        first = self._first_step = step if self._first_step is None else self._first_step
+        starts = (max(first, one.requested_start) for one in policy.planning(SkipRows))
         counted = union(action.modules for action in actions)
         if step % _COUNT_ALL_EVERY and not any(0 <= step - one < _FIRST_STEPS for one in starts):
             recent = (n for n, at in self._last_gained.items() if step - at <= _COUNT_ALL_EVERY)
@@ -100,10 +102,17 @@ class SkipRowsMechanism(Mechanism):
         return [(kind, frozenset(layers)) for kind, layers in done.items()]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"zero_rows": dict(self._last_gained), "row_samples": self._samples}
+        own = {
+            "first_step": self._first_step,
+            "gained": self._last_gained,
+            "samples": self._samples,
+        }
+        return {"rows": own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._last_gained, self._samples = dict(state["zero_rows"]), state["row_samples"]
+        own = state["rows"]
+        self._first_step, self._samples = own.first_step, own.samples
+        self._last_gained = dict(own.gained)
 
     def remove(self) -> None:
         self._context.forward.listen(self._nodes, on=False)
