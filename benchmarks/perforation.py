@@ -149,28 +149,33 @@ def cost(folder, name):
 def rows(folder, name):
     """The `rows` rule alone, with its held-out loss and that of the control."""
     task, profiled = TASKS[name], stored_profile(folder, name)
-    policy = gradsift.Policy(format=1, rules=[{"kind": "rows"}])
-    policies = {"baseline": PLAIN, "rows": policy}
-    trainings = {label: task.new(task.steps, SEED) for label in policies}
+    steps = task.steps if name in PADDED else 300
+    policies = {"baseline": PLAIN}
+    for variance in (0, 0.2) if name == "padded_minilm" else (0,):
+        rule, label = {"kind": "rows", "variance": variance}, f"{name}, variance {variance}"
+        policies[label] = gradsift.Policy(format=1, rules=[rule], guards={"warmup": 0})
+    trainings = {label: task.new(steps, SEED) for label in policies}
     # Steps differ in length, so the runs take turns at every batch.
-    runs = train_in_turns(folder / f"{name}-rows.db", trainings, policies, range(task.steps), 1)
-    saved = advisor.compare(runs[:1], runs[1:]).measured_saving
-    plain = [step.wall_ms - step.overhead_ms for step in runs[0].steps]
-    ms = np.array([plain, [step.wall_ms for step in runs[1].steps]]).reshape(2, 5, -1).sum(axis=2)
-    losses = [outcome(run).metrics[HELD_OUT] for run in runs]
-    if name in PADDED:
-        control = task.new(math.ceil(task.steps * (1 - saved)), SEED)
-        for _ in range(control.steps):
-            control.step()
-        losses.append(control.evaluate()[HELD_OUT])
-    return {
-        "step": statistics.median(plain),
-        "padding": profiled.graph.padding,
-        "predicted": predict(policy, profiled, task.steps),
-        "saved": saved,
-        "parts": (1 - ms[1] / ms[0]).tolist(),
-        "losses": losses,
-    }
+    full, *runs = train_in_turns(folder / f"{name}-rows.db", trainings, policies, range(steps), 1)
+    plain, found = [step.wall_ms - step.overhead_ms for step in full.steps], {}
+    for run in runs:
+        saved = advisor.compare([full], [run]).measured_saving
+        ms = np.array([plain, [step.wall_ms for step in run.steps]]).reshape(2, 5, -1).sum(axis=2)
+        losses = [outcome(one).metrics[HELD_OUT] for one in (full, run)]
+        if name in PADDED:
+            control = task.new(math.ceil(steps * (1 - saved)), SEED)
+            for _ in range(control.steps):
+                control.step()
+            losses.append(control.evaluate()[HELD_OUT])
+        found[run.info.name] = {
+            "step": statistics.median(plain),
+            "padding": profiled.graph.padding,
+            "predicted": predict(policies[run.info.name], profiled, steps),
+            "saved": saved,
+            "parts": (1 - ms[1] / ms[0]).tolist(),
+            "losses": losses,
+        }
+    return found
 
 
 def print_table(headings, rows):
@@ -230,7 +235,8 @@ def show_rows(results):
         ]
 
     headings = ["One step", "Padding", "Predicted, %", "Saved, %", "Loss: full, rows, control"]
-    print_table(["", *headings], [[name, *cells(r)] for name, r in results.items()])
+    found = [[label, *cells(r)] for task in results.values() for label, r in task.items()]
+    print_table(["", *headings], found)
 
 
 #: Each part's two functions, and its usual tasks.

@@ -155,10 +155,11 @@ class SkipRowsMechanism(Mechanism):
 
     def _kept_rows(self, flags: Flags, gradient: Tensor) -> KeptRows:
         """Most layers turn out to have the same rows as the one before, and share its indices."""
-        key = flags.tobytes(), gradient.device
-        if self._latest is None or self._latest[0] != key:
-            self._latest = key, KeptRows(flags, gradient)
-        return self._latest[1]
+        # Read once, as each device's backward pass has its own thread.
+        key, latest = (flags.tobytes(), gradient.device), self._latest
+        if latest is None or latest[0] != key:
+            latest = self._latest = key, KeptRows(flags, gradient)
+        return latest[1]
 
     def _sample(
         self, node: LinearNode, kept: KeptRows, action: SkipRows, gradient: Tensor, inputs: Tensor
