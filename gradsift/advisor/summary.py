@@ -14,7 +14,7 @@ from gradsift.advisor.analysis.savings import Savings
 from gradsift.advisor.analysis.spikes import Spike, spikes
 from gradsift.advisor.analysis.step_time import StepTime, step_time, typical_module_times
 from gradsift.advisor.analysis.thresholds import Threshold
-from gradsift.advisor.comparison.outcomes import applied_policy
+from gradsift.advisor.comparison.outcomes import applied_policy, curves, has_diverged
 from gradsift.advisor.cost.estimates import Estimates
 from gradsift.advisor.cost.memory import freed_bytes, step_memory
 from gradsift.advisor.findings import check_of, diagnose, headline
@@ -98,18 +98,19 @@ def report(data: RunData, estimates: Estimates | None = None, *, grouped: bool =
 def _trouble(findings: Sequence[Finding]) -> str | None:
     if (worst := worst_of(findings)) is None:
         return None
-    cause = worst.cause and (
-        f'The likely cause is "{check_of(worst.cause).title}", from step {worst.cause.first_step}.'
-    )
-    return " ".join(filter(None, [headline(worst.finding), cause, worst.fix]))
+    said = [headline(worst.finding), worst.fix]
+    if cause := worst.cause:
+        title = check_of(cause).title
+        said.insert(1, f'The likely cause is "{title}", from step {cause.first_step}.')
+    return " ".join(said)
 
 
 def _divergence(data: RunData) -> str | None:
-    if (step := diverged_at(data)) is None:
+    if not has_diverged(curves(data)):
         return None
     return (
-        f"This run diverged: its loss is NaN or infinite from step {step}. To see where that "
-        "begins, profile the run without a policy."
+        f"This run diverged: its loss is NaN or infinite from step {diverged_at(data)}. To see "
+        "where that begins, profile the run without a policy."
     )
 
 

@@ -21,6 +21,9 @@ update ratio: the norm of a step's weight change, over the weights' norm.
 loss decrease: the layer's estimated share of the decrease in the loss.
 redundancy: 0% if that share is at least the layer's share of backward time,
   rising to 100% if the layer does not lower the loss at all."""
+_ZERO_ROWS = """\
+zero rows: the share of a linear layer's gradient rows that are all zero, as for
+  padding. The rows rule leaves them out, and the gradients stay the same."""
 
 
 def print_report(report: Report) -> None:
@@ -120,6 +123,7 @@ def _print_layers(report: Report) -> None:
         costliest.sort(key=lambda s: not s.trains)
         heading = "Modules: first those that train,"
     line(f"\n{heading} with the slowest backward pass first{eager}", "bold")
+    padded = any(s.zero_rows for s in costliest)
     table(
         [
             "module",
@@ -130,6 +134,7 @@ def _print_layers(report: Report) -> None:
             "update\nratio",
             "loss\ndecrease",
             "redundancy",
+            *["zero\nrows"] * padded,
         ],
         [
             (
@@ -141,6 +146,7 @@ def _print_layers(report: Report) -> None:
                 number(s.update_ratio, ".1e"),
                 number(s.progress, ".1%"),
                 number(s.redundancy, ".0%"),
+                *[number(s.zero_rows, ".0%")] * padded,
             )
             for s in costliest[:_LAYERS_SHOWN]
         ],
@@ -150,7 +156,7 @@ def _print_layers(report: Report) -> None:
             f"These are {_LAYERS_SHOWN} of {len(costliest)} rows. --json has them all, and "
             "--group merges repeated ones."
         )
-    line(f"\n{_LAYER_COLUMNS}")
+    line(f"\n{_LAYER_COLUMNS}" + f"\n{_ZERO_ROWS}" * padded)
 
 
 def _print_kernels(report: Report) -> None:

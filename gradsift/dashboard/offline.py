@@ -71,7 +71,8 @@ def _table(columns: list[dict[str, Any]], rows: list[dict[str, Any]]) -> html.Di
         )
 
     def text(value: Any, column: dict[str, Any]) -> str:
-        return "–" if value is None else format(value, column.get("context", ""))
+        spec = "" if isinstance(value, str) else column.get("context", "")
+        return "–" if value is None else format(value, spec)
 
     lines = [line(html.Td, [text(row[one["field"]], one) for one in columns]) for row in rows]
     heading = line(html.Th, [column["headerName"] for column in columns])

@@ -8,15 +8,25 @@ from collections.abc import Hashable
 from functools import cached_property
 
 from gradsift import advisor
+from gradsift.advisor.analysis.groups import in_execution_order
 from gradsift.advisor.analysis.kernels import LayerKernels, summarize_kernels
-from gradsift.advisor.analysis.layers import LayerSummary, ModuleTime, summarize
+from gradsift.advisor.analysis.layers import (
+    LayerSummary,
+    ModuleTime,
+    step_column,
+    summarize,
+    total_norms,
+)
+from gradsift.advisor.analysis.loss_trend import logged_values
 from gradsift.advisor.analysis.step_time import StepTime, step_time, typical_module_times
 from gradsift.advisor.cost.estimates import Estimates
+from gradsift.advisor.cost.pricing import ANY_LENGTH, exact_saving
+from gradsift.advisor.cost.replay import simulate
 from gradsift.advisor.recommendation.candidates import GoalName
 from gradsift.advisor.recommendation.choice import Recommendation
 from gradsift.advisor.recommendation.highway import MIN_COSINE
 from gradsift.errors import GradsiftError
-from gradsift.records import RunData, RunInfo
+from gradsift.records import RunData, RunInfo, Series
 from gradsift.store import Database, catalogue, pick, read_run
 
 # Enough for a trial of five seeds.
@@ -32,6 +42,7 @@ class CachedRun:
         self.info = data.info
         self._estimates = Estimates(data)
         self._recommendations: dict[Hashable, Recommendation] = {}
+        self._columns: dict[str, Series] = {}
 
     def recommendation(
         self, goal: GoalName, total_steps: int | None, min_cosine: float
@@ -68,6 +79,32 @@ class CachedRun:
     @cached_property
     def kernels(self) -> list[LayerKernels]:
         return summarize_kernels(self.data)
+
+    @cached_property
+    def modules_in_order(self) -> list[str]:
+        return in_execution_order(self.data.model)
+
+    @cached_property
+    def total_norms(self) -> Series:
+        return total_norms(self.data)
+
+    @cached_property
+    def logged(self) -> dict[str, Series]:
+        return logged_values(self.data)
+
+    @cached_property
+    def exact_saving(self) -> float:
+        """That of the recommended policy's exact rules."""
+        policy, data = self.report.policy, self.data.in_detail()
+        if policy is None or not any(rule.exact for rule in policy.rules):
+            return 0.0
+        return exact_saving(simulate(policy, data, ANY_LENGTH), data)
+
+    def step_column(self, name: str) -> Series:
+        """A column of the `steps` table, at the steps that have it."""
+        if name not in self._columns:
+            self._columns[name] = step_column(self.data.steps, name)
+        return self._columns[name]
 
 
 class RunCache:

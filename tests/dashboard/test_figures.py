@@ -38,7 +38,7 @@ def test_thinning_a_large_map_hides_no_spike_and_no_nan_and_tells_zero_from_unme
     values[1234, 3], values[7777, 999], values[:, 500:505] = 500, np.nan, 0
     values[:, 600:605], measured[:, 600:605] = np.nan, False
     series, names = Series(np.arange(10_000), values, measured), list(map(str, range(1000)))
-    shades, broken = maps.statistic_map(series, names, GradientNorm.labels, {}, "")["data"]
+    shades, broken = maps.statistic_map(series, names, GradientNorm.labels, str, "")["data"]
     shown = np.array(shades["customdata"], float)
     assert shown.size <= 32_000
     assert shown[0, np.searchsorted(shades["x"], 1234) - 1] == 500
@@ -187,5 +187,5 @@ def test_the_icicle_can_start_from_one_module(cache):
 
 @pytest.mark.parametrize("name", ["", "+"])
 def test_the_root_module_has_a_page(cache, name):
-    [time] = charts(cache, f"/runs/4/layer?name={name}")["statistics"]["layout"]["annotations"]
+    time, *_ = charts(cache, f"/runs/4/layer?name={name}")["statistics"]["layout"]["annotations"]
     assert "Own time" in time["text"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 
-from gradsift.records import Model
+from gradsift.records import Model, ancestors
 
 
 def _block(model: Model, layer: str) -> str:
@@ -28,6 +28,20 @@ def groups(model: Model, layers: Iterable[str], by: str) -> dict[str, list[str]]
     for layer in layers:
         found.setdefault(GROUPINGS[by](model, layer), []).append(layer)
     return found
+
+
+def in_execution_order(model: Model) -> list[str]:
+    """Every module, each after those inside it.
+
+    A run stores only its layers' order, so a module without weights follows the one that the model
+    defines before it.
+    """
+    ends = {above: n for n, name in enumerate(model.modules) for above in ancestors(name)}
+    places = {above: n for n, name in enumerate(model.layers) for above in ancestors(name)}
+    defined = sorted(model.modules, key=lambda name: (ends[name], -len(name)))
+    for before, name in zip([None, *defined], defined, strict=False):
+        places.setdefault(name, -1 if before is None else places[before])
+    return sorted(defined, key=places.__getitem__)
 
 
 def numbered(layer: str) -> list[str]:

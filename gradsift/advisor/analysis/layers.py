@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from gradsift import statistics
 from gradsift.advisor.analysis.groups import groups
-from gradsift.records import TIMINGS, ZERO_ROWS, Flags, Floats, RunData, Series
+from gradsift.records import TIMINGS, ZERO_ROWS, Flags, Floats, Integers, RunData, Series, Step
 
 
 @dataclass(frozen=True)
@@ -50,18 +51,52 @@ def by_layer(data: RunData, statistic: str, columns: list[list[int]] | None = No
     return statistics.named(statistic).by_group(data, columns)
 
 
+def with_series_rows(data: RunData, rows: Callable[[Integers], slice]) -> RunData:
+    """The run with each series cut to the rows that `rows` picks from its steps. It copies none."""
+
+    def cut(series: Series) -> Series:
+        kept = rows(series.steps)
+        return Series(series.steps[kept], series.values[kept], series.measured[kept])
+
+    return dataclasses.replace(data, series={name: cut(one) for name, one in data.series.items()})
+
+
+def _unclipped(data: RunData) -> Series:
+    after, before = data.series["grad_norm"], data.series["grad_norm_before_clip"]
+    if not len(before.steps):
+        return after
+    if not np.array_equal(before.steps, after.steps):
+        before = before.at(after.steps)
+    return Series(
+        after.steps, np.where(before.measured, before.values, after.values), after.measured
+    )
+
+
 def norms_before_clipping(data: RunData) -> Series:
     """Each layer's gradient norm as the backward pass left it, whether or not it was clipped."""
-    after = data.series["grad_norm"]
-    before = data.series["grad_norm_before_clip"].at(after.steps)
-    values = np.where(before.measured, before.values, after.values)
-    series = {**data.series, "grad_norm": Series(after.steps, values, after.measured)}
+    series = {**data.series, "grad_norm": _unclipped(data)}
     return by_layer(dataclasses.replace(data, series=series), "grad_norm")
 
 
+def total_norms(data: RunData, *, before_clipping: bool = True) -> Series:
+    """The norm of the whole gradient, as a series with one column."""
+    norms = _unclipped(data) if before_clipping else data.series["grad_norm"]
+    return Series(norms.steps, total_norm(norms)[:, None], np.any(norms.measured, 1, keepdims=True))
+
+
 def total_norm(norms: Series) -> Floats:
-    with np.errstate(over="ignore"):
-        return np.sqrt((np.where(norms.measured, norms.values, 0.0) ** 2).sum(axis=1))
+    values = norms.values if norms.measured.all() else np.where(norms.measured, norms.values, 0.0)
+    return np.sqrt(np.einsum("ij,ij->i", values, values))
+
+
+def step_column(steps: Sequence[Step], name: str) -> Series:
+    """A field of `Step` as a series with one column, at the steps that have it."""
+    place = Step._fields.index(name)
+    known = [step for step in steps if step[place] is not None]
+    values = np.fromiter(map(itemgetter(place), known), float)[:, None]
+    return Series(
+        np.fromiter(map(itemgetter(0), known), np.int64), values, np.ones_like(values, bool)
+    )
 
 
 def representative_steps(data: RunData, series: Series, later: float = 0.5) -> Flags:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 
 import numpy as np
 
-from gradsift.records import LOSS, Floats, RunData, Series
+from gradsift.records import LOSS, Floats, Metric, RunData, Series
 
 _FEWEST = 15
 # A difference counts from this many standard errors.
@@ -15,13 +16,23 @@ _CLEAR = 2.0
 _STALLED = 0.02
 
 
+def logged_values(data: RunData) -> dict[str, Series]:
+    """Each value that the loop logged, as a series with one column."""
+    by_name: dict[str, list[Metric]] = defaultdict(list)
+    for metric in data.metrics:
+        by_name[metric.name].append(metric)
+    found = {}
+    for name, metrics in by_name.items():
+        steps, _, values = zip(*sorted(metrics), strict=True)
+        column = np.array(values, float)[:, None]
+        found[name] = Series(np.array(steps, np.int64), column, np.ones_like(column, bool))
+    return found
+
+
 def loss_curve(data: RunData) -> Series:
     """An applied run, and a profile by version 0.1.0, have only what their loops logged."""
-    if len((seen := data.series[LOSS]).steps):
-        return seen
-    logged = sorted((one.step, one.value) for one in data.metrics if one.name == "loss")
-    steps, values = np.array(logged, float).reshape(-1, 2).T
-    return Series(steps.astype(np.int64), values[:, None], np.ones((len(steps), 1), bool))
+    seen = data.series[LOSS]
+    return seen if len(seen.steps) else logged_values(data).get("loss", seen)
 
 
 def losses(data: RunData) -> Floats:

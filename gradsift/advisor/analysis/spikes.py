@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gradsift.advisor.analysis.layers import norms_before_clipping, total_norm
-from gradsift.records import LOSS, Floats, Integers, RunData, Series
+from gradsift.advisor.analysis.layers import norms_before_clipping, total_norms, with_series_rows
+from gradsift.records import LOSS, Floats, Integers, Row, RunData
 
 Quantity = Literal["loss", "gradient"]
 
@@ -111,11 +111,10 @@ class _Episode(NamedTuple):
 
 
 def spikes(data: RunData) -> list[Spike]:
-    norms = norms_before_clipping(data)
+    totals, measured = total_norms(data), data.series["grad_norm"].measured
     # The norm jumps when layers start to train.
-    joined = np.diff(np.logical_or.accumulate(norms.measured).sum(axis=1), prepend=0) > 0
-    restarts = set(norms.steps[joined].tolist())
-    episodes = list(_episodes("gradient", norms.steps, total_norm(norms), restarts))
+    restarts = set(totals.steps[measured.argmax(axis=0)].tolist()) if len(measured) else set()
+    episodes = list(_episodes("gradient", totals.steps, totals.values[:, 0], restarts))
     if data.model.optimizers == 1:  # Otherwise the steps' losses may be of different objectives.
         losses = data.series[LOSS]
         episodes += _episodes("loss", losses.steps, losses.values[:, 0], set())
@@ -125,8 +124,7 @@ def spikes(data: RunData) -> list[Spike]:
             groups[-1].append(episode)
         else:
             groups.append([episode])
-    layers = list(data.model.columns_by_layer())
-    merged = (_merged(group, norms, layers) for group in groups)
+    merged = (_merged(group, data) for group in groups)
     return [
         one
         for one in merged
@@ -154,7 +152,7 @@ def _episodes(
         yield current
 
 
-def _merged(group: list[_Episode], norms: Series, layers: list[str]) -> Spike:
+def _merged(group: list[_Episode], data: RunData) -> Spike:
     def jump(quantity: Quantity) -> Jump | None:
         jumps = [one.jump for one in group if one.quantity == quantity]
         return Jump(jumps[0].usual, max(one.peak for one in jumps)) if jumps else None
@@ -162,17 +160,46 @@ def _merged(group: list[_Episode], norms: Series, layers: list[str]) -> Spike:
     ends = [one.recovered_at for one in group]
     recovered_at = None if None in ends else max(end or 0 for end in ends)
     step = group[0].step
-    return Spike(step, jump("loss"), jump("gradient"), _leaders(norms, layers, step), recovered_at)
+    leaders = rises.leaders() if (rises := rises_at(data, step)) else ()
+    return Spike(step, jump("loss"), jump("gradient"), leaders, recovered_at)
 
 
-def _leaders(norms: Series, layers: list[str], step: int) -> tuple[str, ...]:
-    row = int(np.searchsorted(norms.steps, step))
-    if not 0 < row < len(norms.steps):
-        return ()
-    now = np.nan_to_num(norms.values[row])
-    usual = np.median(np.nan_to_num(norms.values[max(0, row - _LEVEL) : row]), axis=0)
-    large = (now >= _LEADING_NORM * now.max()) & (usual > 0)
-    rises = np.divide(now, usual, out=np.zeros_like(now), where=large)
-    leading = np.flatnonzero((rises >= _LEADING_RISE * rises.max()) & (rises > 2))
-    ordered = sorted(leading.tolist(), key=lambda column: -rises[column])
-    return tuple(layers[column] for column in ordered[:_MOST_LEADERS])
+@dataclass(frozen=True)
+class Rises:
+    """Each layer's gradient norm at one step, before clipping, beside its usual one."""
+
+    layers: tuple[str, ...]
+    now: Row
+    #: The median over the steps just before. Zero for a layer that had no gradient in most.
+    usual: Floats
+
+    def broken(self) -> tuple[str, ...]:
+        """Those whose gradient is NaN or infinite, the nearest to the loss first."""
+        columns = np.flatnonzero(self.now.measured & ~np.isfinite(self.now.values))
+        return tuple(self.layers[column] for column in columns[::-1])
+
+    def leaders(self) -> tuple[str, ...]:
+        """Those whose gradients rose most, in that order."""
+        now = np.nan_to_num(self.now.values)
+        large = (now >= _LEADING_NORM * now.max()) & (self.usual > 0)
+        with np.errstate(over="ignore"):
+            rises = np.divide(now, self.usual, out=np.zeros_like(now), where=large)
+        leading = np.flatnonzero((rises >= _LEADING_RISE * rises.max()) & (rises > 2))
+        ordered = sorted(leading.tolist(), key=lambda column: -rises[column])
+        return tuple(self.layers[column] for column in ordered[:_MOST_LEADERS])
+
+
+def rises_at(data: RunData, step: int) -> Rises | None:
+    """None if that step has no gradient norms."""
+
+    def latest(steps: Integers) -> slice:
+        end = int(np.searchsorted(steps, step, "right"))
+        return slice(max(0, end - 1 - _LEVEL), end)
+
+    norms = norms_before_clipping(with_series_rows(data, latest))
+    if not len(norms.steps) or norms.steps[-1] != step:
+        return None
+    before = np.nan_to_num(norms.values[:-1], posinf=0)
+    usual = np.median(before, axis=0) if len(before) else np.zeros(before.shape[1])
+    now = Row(norms.values[-1], norms.measured[-1])
+    return Rises(tuple(data.model.columns_by_layer()), now, usual)

@@ -64,7 +64,7 @@ def exploding(run: RunStatistics) -> Iterator[Observation]:
 def spike(run: RunStatistics) -> Iterator[Observation]:
     if not (found := spikes(run.data)):
         return
-    told = " ".join(map(_of_spike, found[:_SPIKES_TOLD]))
+    told = " ".join(map(spike_in_words, found[:_SPIKES_TOLD]))
     more = f" The report's JSON lists all {len(found)}." if len(found) > _SPIKES_TOLD else ""
     ends = [one.recovered_at for one in found]
     yield Observation(
@@ -78,7 +78,7 @@ def spike(run: RunStatistics) -> Iterator[Observation]:
     )
 
 
-def _of_spike(one: Spike) -> str:
+def spike_in_words(one: Spike) -> str:
     jumps = {"the loss": one.loss, "the gradient's norm": one.gradient}
     rose = " and ".join(
         f"{name} rose from {jump.usual:.3g} to {jump.peak:.3g}"

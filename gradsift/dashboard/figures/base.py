@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gradsift.dashboard.figures.names import shortened
 from gradsift.records import label
 
 Figure = dict[str, Any]
@@ -45,8 +46,8 @@ def text(name: str | None) -> str:
 
 
 def short(name: str) -> str:
-    """The same, cut at its start, where names differ least."""
-    return text(name if len(name) <= _LONGEST else f"…{name[1 - _LONGEST :]}")
+    """The same, as short as an axis needs it."""
+    return text(shortened([name], _LONGEST)[name])
 
 
 def numbers(values: ArrayLike, digits: int = 4) -> Any:
@@ -62,7 +63,7 @@ def numbers(values: ArrayLike, digits: int = 4) -> Any:
 
 
 def axis(title: str | None = None, **options: Any) -> dict[str, Any]:
-    counts = title == "step" or "matches" in options
+    counts = title in ("step", "ms", "ms per step") or "matches" in options
     return {
         "title": {"text": title or "", "standoff": 8, "font": {"size": 12}},
         "gridcolor": FAINT,
@@ -91,7 +92,7 @@ def scale(values: ArrayLike, *, ratios: bool = False, log: bool | None = None) -
 
 def name_axis(names: Sequence[str], most: int) -> tuple[dict[str, Any], int]:
     """For `y` values of `text(name)`, the first on top. Also the margin that its labels need."""
-    shown = names[:: -(-len(names) // most)]
+    shown, cut = names[:: -(-len(names) // most)], shortened(names, _LONGEST)
     found = {
         # Or layers named "0" and "1" would be taken for numbers.
         "type": "category",
@@ -99,11 +100,11 @@ def name_axis(names: Sequence[str], most: int) -> tuple[dict[str, Any], int]:
         "showgrid": False,
         "ticks": "",
         "tickvals": [text(name) for name in shown],
-        "ticktext": [short(name) for name in shown],
+        "ticktext": [text(cut[name]) for name in shown],
         "tickfont": {"size": 11},
         "ticklabelstandoff": 6,
     }
-    return found, 18 + round(6.3 * min(_LONGEST, max(len(label(name)) for name in shown)))
+    return found, 18 + round(6.3 * min(2 * _LONGEST, max(len(label(cut[name])) for name in shown)))
 
 
 def figure(

@@ -13,6 +13,7 @@ import numpy as np
 from gradsift.advisor.analysis.kernels import Bound
 from gradsift.advisor.analysis.layers import ModuleTime
 from gradsift.advisor.analysis.step_time import StepTime
+from gradsift.advisor.units import milliseconds
 from gradsift.dashboard.figures import base
 from gradsift.dashboard.figures.base import Figure, numbers
 from gradsift.records import ancestors, label
@@ -31,9 +32,11 @@ _PARTS = {
     "optimizer": base.GREEN,
 }
 _BOUNDS = {"compute": base.BLUE, "bandwidth": base.ORANGE, None: base.GREY}
-_MODULE = "#5c6478"
+_MODULE, _BACKWARD = "#5c6478", "#1f5fa3"
 # A box under this share of the step is too thin to see, even after zooming in once.
 _VISIBLE = 0.0005
+# From this share, a box has room to show it.
+_WIDE = 0.1
 _MOST_BOXES = 400
 
 
@@ -66,7 +69,7 @@ def step_parts(time: StepTime | None) -> Figure:
     rest = "other" if "backward" in parts else "forward and backward"
     parts[rest] = max(0.0, time.step_ms - sum(parts.values()))
     values = {
-        name: (ms, _PARTS.get(name, base.GREY), f"{ms:.3g} ms · {ms / time.step_ms:.0%}")
+        name: (ms, _PARTS.get(name, base.GREY), f"{milliseconds(ms)} · {ms / time.step_ms:.0%}")
         for name, ms in parts.items()
     }
     return bars(values, "ms per step")
@@ -79,15 +82,19 @@ def icicle(times: Mapping[str, ModuleTime], top: str, step_ms: float, *, by_phas
             "No module has been timed in this run. The notes on the overview say why."
         )
     totals: dict[tuple[str, ...], float] = defaultdict(float)
-    looks: dict[tuple[str, ...], tuple[str, str, str]] = {(): (top, top, _MODULE)}
+    looks: dict[tuple[str, ...], tuple[str, str, str]] = {
+        (): (top, top, _MODULE),
+        ("/backward",): ("backward", "the backward pass", _BACKWARD),
+    }
     for module, time in times.items():
         chain = list(ancestors(module))[-2::-1]
         for phase, (title, colour) in PHASES.items():
-            path = (f"/{phase}", *chain) if by_phase else (*chain, f"/{phase}")
+            phases = ("/backward", f"/{phase}") if phase.endswith("_grad") else (f"/{phase}",)
+            path = (*phases, *chain) if by_phase else (*chain, f"/{phase}")
             for depth in range(len(path) + 1):
                 key = path[:depth]
                 totals[key] += getattr(time, phase)
-                if key not in looks and depth == (1 if by_phase else len(path)):
+                if key not in looks and depth == (len(phases) if by_phase else len(path)):
                     looks[key] = (
                         title,
                         f"{title} of {label(module)}" * (not by_phase) or title,
@@ -111,7 +118,8 @@ def icicle(times: Mapping[str, ModuleTime], top: str, step_ms: float, *, by_phas
         "parents": [ids[key[:-1]] if key else "" for key in shown],
         "labels": [base.text(looks[key][0]) for key in shown],
         "customdata": [
-            [base.text(looks[key][1]), round(totals[key] / step_ms, 4)] for key in shown
+            [base.text(looks[key][1]), milliseconds(totals[key]), f"{totals[key] / step_ms:.0%}"]
+            for key in shown
         ],
         # Each a hair larger than its children's sum, which rounding could otherwise exceed.
         "values": [round(totals[key] * (1 - 1e-4 * len(key)), 8) for key in shown],
@@ -122,9 +130,13 @@ def icicle(times: Mapping[str, ModuleTime], top: str, step_ms: float, *, by_phas
         "leaf": {"opacity": 1},
         "outsidetextfont": {"color": "#fff"},
         "pathbar": {"visible": False},
-        "texttemplate": "%{label}<br>%{value:.3~g} ms",
+        "texttemplate": [
+            "%{label}<br>%{customdata[1]}"
+            + " · %{customdata[2]}" * (totals[key] >= _WIDE * step_ms)
+            for key in shown
+        ],
         "textposition": "middle center",
-        "hovertemplate": "%{customdata[0]}<br>%{value:.3~g} ms, %{customdata[1]:.1%} of a step"
+        "hovertemplate": "%{customdata[0]}<br>%{customdata[1]}, %{customdata[2]} of a step"
         "<extra></extra>",
     }
     return base.figure(
@@ -189,8 +201,8 @@ def contributions(points: Sequence[Contribution], links: Mapping[str, str]) -> F
             "customdata": numbers([one.loss_share for one in members], 3),
             "marker": {"color": colour, "size": 9, "opacity": 0.8, "symbol": symbols},
             "hovertemplate": (
-                "%{id}<br>%{x:.2%} of backward time<br>%{customdata:.2%} of the loss decrease"
-                "<extra></extra>"
+                "%{id}<br>%{x:.2%} of the layers' backward time<br>"
+                "%{customdata:.2%} of the loss decrease<extra></extra>"
             ),
         }
 
@@ -216,7 +228,9 @@ def contributions(points: Sequence[Contribution], links: Mapping[str, str]) -> F
         left=74,
         showlegend=True,
         xaxis=base.axis(
-            "share of backward time", tickformat="~%", **base.scale(time_shares, ratios=True)
+            "share of the layers' backward time",
+            tickformat="~%",
+            **base.scale(time_shares, ratios=True),
         ),
         yaxis=base.axis(
             "share of the loss decrease",

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence, Set
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradsift.advisor.units import size
 from gradsift.dashboard.figures import base, thinning
 from gradsift.dashboard.figures.base import Figure, numbers
+from gradsift.dashboard.figures.thinning import Span
+from gradsift.dashboard.figures.timeline import step_line
 from gradsift.records import MAGNITUDE_BINS, MAGNITUDE_EDGES, Floats, Integers, Series, label
 from gradsift.statistics.labels import Labels
 
@@ -71,16 +75,28 @@ def row_links(names: Sequence[str], links: Mapping[str, str]) -> dict[str, str |
     return {base.text(one): links.get(names[row]) for row, one in zip(rows, shown, strict=True)}
 
 
-def _edges(steps: Integers, starts: Integers) -> list[float]:
-    return [step - 0.5 for step in (*steps[starts].tolist(), int(steps[-1]) + 1)]
+def _edges(steps: Integers, starts: Integers, end: int) -> list[float]:
+    return [step - 0.5 for step in (*steps[starts].tolist(), int(max(end, steps[-1])) + 1)]
+
+
+class Marks(NamedTuple):
+    """The step and the rows that a finding is about."""
+
+    step: int
+    names: Set[str]
 
 
 def statistic_map(
-    series: Series, names: Sequence[str], labels: Labels, links: Mapping[str, str], zoom_key: str
+    series: Series,
+    names: Sequence[str],
+    labels: Labels,
+    link: Callable[[Sequence[str]], str | None],
+    zoom_key: str,
+    marks: Marks | None = None,
+    end: int = 0,
 ) -> Figure:
-    if not names:
-        return base.empty("No layer's name matches the filter.")
-    if not series.measured.any():
+    """`link` says where a click on the row of some names leads. The last column reaches `end`."""
+    if not names or not len(series.steps):
         return base.empty(f"{labels.title} has not been measured here.")
     rows, shown = merged_rows(names)
     starts = thinning.bins(series.steps, min(_MOST_COLUMNS, _MOST_CELLS // len(shown)))
@@ -89,9 +105,10 @@ def statistic_map(
     values = thinning.extremes(thinning.extremes(finite, starts), rows, axis=1).T
     broken = np.logical_or.reduceat(np.logical_or.reduceat(nonfinite, starts), rows, axis=1).T
     row_names = [base.text(name) for name in shown]
+    edges = _edges(series.steps, starts, end)
     grid = {
         "type": "heatmap",
-        "x": _edges(series.steps, starts),
+        "x": edges,
         "y": row_names,
         "hoverongaps": False,
     }
@@ -105,7 +122,7 @@ def statistic_map(
             "hovertemplate": "%{y}<br>near step %{x:.0f}: NaN or infinite<extra></extra>",
         },
     ]
-    layout: dict[str, Any] = {"plot_bgcolor": _HATCHED}
+    layout: dict[str, Any] = {"plot_bgcolor": _HATCHED, "xaxis": base.axis("step", showgrid=False)}
     if (threshold := labels.threshold) is not None:
         past = (
             finite < threshold.value if threshold.side == "under" else finite > threshold.value
@@ -122,11 +139,33 @@ def statistic_map(
                 "hovertemplate": f"%{{y}}<br>{threshold} in %{{x:.0%}} of steps<extra></extra>",
             }
         )
-        layout["xaxis"] = base.axis("step", showgrid=False, domain=[0, 0.86])
+        layout["xaxis"]["domain"] = [0, 0.86]
         layout["xaxis2"] = base.axis(
             f"steps {threshold}", domain=[0.88, 1], range=[0, 1], tickformat=".0%", dtick=0.5
         )
-    return heat_map(traces, shown, zoom_key, row_links(names, links), **layout)
+    members = dict(zip(row_names, (names[a:b] for a, b in pairwise([*rows, None])), strict=True))
+    if marks is not None:
+        flagged = [row for row, own in members.items() if not marks.names.isdisjoint(own)]
+        traces.append(_pointers(marks.step, flagged))
+        layout["shapes"] = [step_line(marks.step)]
+        # Or Plotly would leave room around the markers, which would look like unmeasured steps.
+        layout["xaxis"]["range"] = [min(edges[0], marks.step - 0.5), edges[-1]]
+    links = {row: link(own) for row, own in members.items()}
+    return heat_map(traces, shown, zoom_key, links, **layout)
+
+
+def _pointers(step: int, rows: Sequence[str]) -> dict[str, Any]:
+    outline = {"color": "#000", "width": 1}
+    return {
+        "type": "scatter",
+        "mode": "markers",
+        "name": "in the finding",
+        "x": [step] * len(rows),
+        "y": rows,
+        "marker": {"color": "#fff", "symbol": "triangle-right", "size": 12, "line": outline},
+        "cliponaxis": False,
+        "hoverinfo": "skip",
+    }
 
 
 def _shades(values: Floats, labels: Labels) -> dict[str, Any]:
@@ -152,7 +191,7 @@ def _shades(values: Floats, labels: Labels) -> dict[str, Any]:
         shades = np.log10(np.maximum(values, 1e-99)).round(2)
         found = {"z": numbers(shades), "customdata": numbers(values, 3), "colorscale": "Viridis"}
         powers = range(math.ceil(low), math.floor(high) + 1, 1 + int(high - low) // 6)
-        ticks, value = {power: f"{10.0**power:g}" for power in powers}, "%{customdata:.3g}"
+        ticks, value = {power: _power(power, labels.unit) for power in powers}, "%{customdata:.3g}"
     if threshold is not None and mark is not None:
         ticks = {at: text for at, text in ticks.items() if abs(at - mark) > (high - low) / 12}
         ticks[mark] = f"<b>◂ {threshold.value:g}</b>"
@@ -164,8 +203,14 @@ def _shades(values: Floats, labels: Labels) -> dict[str, Any]:
     }
 
 
-def distribution(series: Series, sizes: Mapping[int, int]) -> Figure:
+def _power(power: int, unit: str) -> str:
+    return size(10.0**power) if unit == "bytes" else f"{10.0**power:g}"
+
+
+def distribution(series: Series, sizes: Mapping[int, int], span: Span | None = None) -> Figure:
     """The magnitudes of a layer's gradient elements. `sizes` has each of its parameters'."""
+    kept = thinning.within(series.steps, span)
+    series = Series(series.steps[kept], series.values[kept], series.measured[kept])
     rows = len(series.steps)
     if not rows or not sizes:
         return base.empty("No histogram has been taken of this layer.")
@@ -182,7 +227,7 @@ def distribution(series: Series, sizes: Mapping[int, int]) -> Figure:
     starts = thinning.bins(steps, _MOST_COLUMNS // 2)
     trace = {
         "type": "heatmap",
-        "x": [str(step) for step in steps[starts].tolist()],
+        "x": _edges(steps, starts, steps[-1] + max(np.diff(steps[-2:]), default=1) - 1),
         "y": ["zero", *(f"≤ {MAGNITUDE_EDGES[number + 1]:.0e}" for number in shown[1:])],
         "z": numbers(np.maximum.reduceat(mixed, starts)[:, shown].T, 3),
         "zmin": 0,
@@ -190,12 +235,12 @@ def distribution(series: Series, sizes: Mapping[int, int]) -> Figure:
         "ygap": 1,
         "colorscale": SHARES,
         "colorbar": colour_bar("share of elements", tickformat=".0%"),
-        "hovertemplate": "step %{x}: %{z:.1%} of elements are %{y}<extra></extra>",
+        "hovertemplate": "near step %{x:.0f}: %{z:.1%} of elements are %{y}<extra></extra>",
     }
     return base.figure(
         [trace],
         300,
         left=84,
-        xaxis=base.axis("step", type="category", showgrid=False, nticks=12),
+        xaxis=base.axis("step", showgrid=False),
         yaxis=base.axis("|gradient element|", type="category", showgrid=False),
     )

@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gradsift.dashboard.pages import highway, layer, overview, policy, redundancy, timing
+from gradsift.dashboard.pages import (
+    activations,
+    highway,
+    layer,
+    model,
+    overview,
+    policy,
+    redundancy,
+    timeline,
+    timing,
+)
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.records import RunKind
@@ -24,7 +34,10 @@ class Page(NamedTuple):
 #: By the last part of the address.
 RUN_PAGES = {
     "": Page("Overview", overview.draw, ("profile", "apply"), offline=True),
+    "timeline": Page("Timeline", timeline.draw, offline=True),
     "redundancy": Page("Redundancy", redundancy.draw, offline=True),
+    "activations": Page("Activations", activations.draw, offline=True),
+    "model": Page("Model", model.draw, offline=True),
     "layer": Page("Layer", layer.draw),
     "timing": Page("Timing", timing.draw, offline=True),
     "highway": Page("Highway", highway.draw),

@@ -9,19 +9,20 @@ from dash import html
 
 from gradsift import statistics
 from gradsift.advisor.analysis.kernels import latest_kernels
-from gradsift.advisor.cost.pricing import ANY_LENGTH
-from gradsift.advisor.findings import check_of
+from gradsift.advisor.cost.affected import rules_touching
+from gradsift.advisor.units import milliseconds, size
+from gradsift.dashboard.evidence import findings, kernels
+from gradsift.dashboard.evidence.quantities import ACTIVATIONS, of_gradients
 from gradsift.dashboard.figures import base, lines, maps
-from gradsift.dashboard.pages.timing import KERNEL_COLUMNS, kernel_rows
+from gradsift.dashboard.figures.timeline import step_line
+from gradsift.dashboard.pages.model import check_module, path_to
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.dashboard.ui.widgets import card, hint, shown
-from gradsift.errors import UnknownRunError
-from gradsift.policy.names import nearest
-from gradsift.policy.resolved import ResolvedPolicy
+from gradsift.policy import SkipRows
 from gradsift.policy.values import show_point
-from gradsift.records import HEADS, Series, label
+from gradsift.records import HEADS, ZERO_ROWS, Series, ancestors, label
 from gradsift.statistics.labels import Labels
 
 _TIME = Labels(title="Own time", unit="ms")
@@ -32,44 +33,58 @@ def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
     model = run.data.model
     # The root module's name is empty, which a select would take for no choice.
     asked = "" if builder.query.get("name") == " " else builder.query.get("name")
-    if asked is not None and asked not in model.modules:
-        raise UnknownRunError(
-            f"Run {run.info.id} has no layer {asked!r}. "
-            f"The nearest names are {nearest(asked, model.modules)}."
-        )
-    times, layers = run.module_times, list(model.columns_by_layer())
+    if asked is not None:
+        check_module(run, asked)
+    times, layers = run.module_times, model.columns_by_layer()
     usual = max(layers, key=lambda one: times[one].backward if one in times else 0.0)
-    choices = {one or " ": label(one) for one in (*layers, *([] if asked is None else [asked]))}
+    listed = {asked, *(one.layer for one in run.layers)}
+    choices = {one or " ": label(one) for one in run.modules_in_order if one in listed}
     builder.query["name"] = (usual if asked is None else asked) or " "
     name, pick = builder.select("name", "Layer", choices, usual or " ", 340)
     builder.added_query["name"] = name
     name = "" if name == " " else name
-    numbers = model.columns_by_layer().get(name, [])
+    numbers = layers.get(name, [])
     sizes = {number: model.parameters[number].size for number in numbers}
-    kernels = [kernel for kernel in latest_kernels(run.data) if kernel.layer == name]
+    own = [kernel for kernel in latest_kernels(run.data) if kernel.layer == name]
+    over_time = lines.panels(_panels(run, name, numbers), name, builder.zoom("statistics"))
+    if finding := findings.asked_for(builder, run):
+        layout = over_time["layout"]
+        panels = [key.removeprefix("xaxis") for key in layout if key.startswith("xaxis")]
+        layout.get("shapes", []).extend(step_line(finding.first_step, one) for one in panels)
+    histograms = maps.distribution(
+        run.data.series["histogram"], sizes, builder.zoom("distribution")
+    )
     return [
         html.Section(
             [
+                builder.text("path", *path_to(builder, run, name.rpartition(".")[0])),
                 widgets.row(builder.text("layer-facts", _facts(run, name)), pick, kind="spread"),
                 builder.text("treatment", *_treatment(builder, run, name), kind="spaced"),
+                builder.text(
+                    "findings",
+                    *(
+                        findings.row(builder, run, one)
+                        for one in run.report.findings
+                        if name in one.layers or one is finding
+                    ),
+                ),
             ],
             className="card answer",
         ),
         card(
             "Statistics over time",
-            builder.chart("statistics", lines.panels(_panels(run, name, numbers), name)),
+            widgets.wide(builder.chart("statistics", over_time)),
             hint(
-                "Each line is one of the layer's parameters. Dashed lines mark the usual "
-                "thresholds, and red bands mark NaN or infinite values. Zooming one chart zooms "
-                "them all. The Redundancy page explains each statistic."
+                "Each line is one of the layer's parameters, or else the module as a whole. "
+                "Dashed lines mark the usual thresholds, and red bands mark NaN or infinite "
+                "values. Zooming one chart zooms them all. The Redundancy and Activations pages "
+                "explain each statistic."
             ),
         ),
         widgets.row(
             card(
                 "The gradient's distribution",
-                builder.chart(
-                    "distribution", maps.distribution(run.data.series["histogram"], sizes)
-                ),
+                builder.chart("distribution", histograms),
                 hint(
                     "Each column is a histogram of the magnitudes of the gradient's elements at "
                     "one step. A band that moves down means that the gradient is shrinking."
@@ -77,7 +92,7 @@ def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
             ),
             card(
                 "Its backward kernels",
-                builder.grid("kernels", KERNEL_COLUMNS, kernel_rows(builder, run, kernels), 7),
+                kernels.grid(builder, run, own, by_layer=False),
                 hint("These are from the latest step in which kernels were timed."),
             ),
             kind="halves",
@@ -92,45 +107,40 @@ def _facts(run: CachedRun, name: str) -> Any:
         {
             "Type": model.type_of(name),
             "Elements": shown(summary.elements if summary else None, ","),
-            "Forward": shown(time and time.forward, ".3g", " ms"),
-            "Backward": shown(time and time.backward, ".3g", " ms"),
+            "Forward": milliseconds(time.forward) if time else None,
+            "Backward": milliseconds(time.backward) if time else None,
+            "Saved for it": size(summary.saved_bytes) if summary and summary.saved_bytes else None,
             "Share of the loss decrease": shown(summary.progress if summary else None, ".1%"),
+            "Zero rows": shown(summary.zero_rows or None if summary else None, ".0%"),
             "Redundancy": shown(summary.redundancy if summary else None, ".0%"),
         }
     )
 
 
 def _treatment(builder: PageBuilder, run: CachedRun, name: str) -> list[Any]:
-    """What the recommended policy does to it, and the findings that name it."""
+    """What the recommended policy does to it."""
     report, model = run.report, run.data.model
-    own = set(model.columns_by_layer().get(name, ()))
+    has_zero_rows = any(one.zero_rows for one in run.layers if name in ancestors(one.layer))
     said = []
-    for one in ResolvedPolicy(report.policy, model, ANY_LENGTH).rules if report.policy else ():
-        if own & one.affected_parameters or name in one.targets.modules:
-            rule = one.rule
-            reason = rule.reason and f" The rule's reason covers all of its layers. {rule.reason}"
-            title = builder.link(
-                f"Rule {one.number}, {rule.kind}", builder.links.run(run.info.id, "policy")
-            )
-            does = f": {rule.describe()}{_from(rule.after)}."
-            said.append(html.P([html.B(title), does, html.Span(reason, className="soft")]))
-    if not said:
-        why = (
-            "The advisor estimates that skipping it would cost more quality than the time is worth."
-            if report.policy and report.policy.rules
-            else report.verdict
-        )
-        said.append(html.P([html.B("No recommended rule touches this layer. "), why]))
-    return said + [
-        html.P(
-            [
-                widgets.badge(check_of(finding).title, finding.severity),
-                f" {finding.evidence} {finding.advice}",
-            ]
-        )
-        for finding in report.findings
-        if name in finding.layers
-    ]
+    for one in rules_touching(report.policy, model, name) if report.policy else ():
+        rule = one.rule
+        if rule.action_type is SkipRows and not has_zero_rows:  # It stands aside here.
+            continue
+        reason = rule.reason and f" The rule's reason covers all of its layers. {rule.reason}"
+        title = f"Rule {one.number}, {rule.kind.replace('_', ' ')}"
+        link = builder.link(title, builder.links.run(run.info.id, "policy"))
+        does = f": {rule.describe()}{_from(rule.after)}. "
+        cost = widgets.badge("exact", "pays") if rule.exact else widgets.badge("may cost quality")
+        said.append(html.P([html.B(link), does, cost, html.Span(reason, className="soft")]))
+    if said:
+        return said
+    if not report.policy or not report.policy.rules:
+        why = "No policy is recommended for this run, and the Overview says why."
+    elif any(model.parameters[n].trainable for n in model.columns_by_layer().get(name, ())):
+        why = "The advisor found no saving here that would be worth its cost in quality."
+    else:
+        why = "It trains no weights of its own."
+    return [html.P([html.B("No recommended rule touches this layer. "), why])]
 
 
 def _from(after: int | float | None) -> str:
@@ -171,8 +181,10 @@ def _panels(run: CachedRun, name: str, numbers: list[int]) -> dict[Labels, list[
     ]
     looks = zip(
         HEADS,
-        [("mean over pairs of heads", base.GREEN), ("most similar pair", base.RUST)],
+        [("mean over pairs of heads", base.SKY), ("most similar pair", base.RUST)],
         strict=True,
     )
     found[_HEADS] = [one for key, look in looks for one in _lines(data.series[key], {module: look})]
+    for key, labels in {ZERO_ROWS: of_gradients()[ZERO_ROWS], **ACTIVATIONS}.items():
+        found[labels] = list(_lines(data.series[key], {module: ("the module", base.GREEN)}))
     return {labels: drawn for labels, drawn in found.items() if drawn}

@@ -85,12 +85,13 @@ class PageBuilder:
         columns: Sequence[dict[str, Any]],
         rows: list[dict[str, Any]],
         most_rows: int = 12,
+        fewest_rows: int = 2,
         **options: Any,
     ) -> dag.AgGrid:
         """Each row has a `key` of its own, by which a selection outlives an update."""
         self.parts["grid", name] = rows
         row_px = options.pop("rowHeight", _ROW_PX)
-        shown = most_rows if self.live else max(2, min(most_rows, len(rows)))
+        shown = most_rows if self.live else max(fewest_rows, min(most_rows, len(rows)))
         return dag.AgGrid(
             id={"grid": name},
             columnDefs=list(columns),

@@ -24,6 +24,11 @@ def row(*children: Any, kind: str = "controls") -> html.Div:
     return html.Div([child for child in children if child is not None], className=kind)
 
 
+def wide(chart: Any, kind: str = "") -> html.Div:
+    """For a chart with names on its rows. On a phone, it scrolls sideways in its card."""
+    return html.Div(chart, className=f"wide {kind}".strip())
+
+
 def headline(text: str) -> list[Any]:
     """The first sentence large, and the others under it."""
     first, *others = re.split(r"(?<=[^A-Z]\.) (?=[A-Z])", text, maxsplit=1)
