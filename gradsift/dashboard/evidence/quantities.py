@@ -11,7 +11,15 @@ import numpy as np
 
 from gradsift import statistics
 from gradsift.advisor.analysis.layers import by_layer
-from gradsift.records import DEAD_AFTER, FP16_RANGE, HEADS, SATURATED_AFTER, ZERO_ROWS, RunData, Series
+from gradsift.records import (
+    DEAD_AFTER,
+    FP16_RANGE,
+    HEADS,
+    SATURATED_AFTER,
+    ZERO_ROWS,
+    RunData,
+    Series,
+)
 from gradsift.statistics.labels import Labels, Threshold
 
 #: Series with a column for each module, which the Activations page draws.

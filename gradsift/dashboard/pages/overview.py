@@ -97,7 +97,11 @@ def _exact_and_lossy(run: CachedRun) -> dict[str, str]:
     if run.info.kind != "profile" or not policy or not policy.rules or not policy.predicted:
         return {}
     whole = round(policy.predicted.time_saved, 2)
-    exact = whole if all(rule.exact for rule in policy.rules) else min(whole, round(run.exact_saving, 2))
+    exact = (
+        whole
+        if all(rule.exact for rule in policy.rules)
+        else min(whole, round(run.exact_saving, 2))
+    )
     return {"Exact part": f"{exact:.0%}", "Part that may cost quality": f"{whole - exact:.0%}"}
 
 
