@@ -169,6 +169,7 @@ def compare(
             *_notes(baselines[0], runs[0]),
             *(_drift_notes(baselines, runs, savings) if without_drift else ()),
             *_control_notes(b, control, controls),
+            *_exact_notes(applied_policy(runs[0]), verdict),
             *quality.notes,
         ),
     )
@@ -232,6 +233,16 @@ def _control_notes(b: Outcome, control: Outcome | None, runs: Sequence[RunData])
     if any(applied_policy(data) is not None for data in runs):
         notes.append("The control skipped work too. It should be a plain run.")
     return notes
+
+
+def _exact_notes(policy: Policy | None, verdict: Verdict | None) -> list[str]:
+    exact = [rule.kind for rule in policy.rules if rule.exact] if policy else []
+    if not exact or is_exact(policy) or verdict is None:
+        return []
+    return [
+        f"The policy's {exact[0]} rule is exact and its others are lossy. The verdict is for all "
+        "of them together. To see whether the lossy ones add to it, try the exact rule alone too."
+    ]
 
 
 def _notes(a: RunData, b: RunData) -> list[str]:

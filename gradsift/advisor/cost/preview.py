@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
-from gradsift.advisor.cost.affected import branch_modules
-from gradsift.advisor.cost.pricing import compiled_sets, dropped_flags, flags, priceable, saving
+from gradsift.advisor.comparison.outcomes import applied_policy
+from gradsift.advisor.cost.affected import acted_on, branch_modules
+from gradsift.advisor.cost.pricing import (
+    compiled_sets,
+    dropped_flags,
+    exact_saving,
+    flags,
+    priceable,
+    saving,
+)
 from gradsift.advisor.cost.reliability import cautions
 from gradsift.advisor.cost.replay import SimulatedRun, simulate
-from gradsift.policy import DropBranches, Policy, Truncate
+from gradsift.policy import DropBranches, Policy, Rule, SkipRows, Truncate
 from gradsift.policy.compiled import compiled_problems
 from gradsift.policy.rules import RULES
-from gradsift.records import Flags, Floats, Model, RunData, ancestors
+from gradsift.records import Flags, Floats, Model, RunData, Skip, ancestors
 
 _STRETCHES = 100
 
@@ -28,6 +38,8 @@ class SkipMap:
     edges: list[int]
     #: For each layer and stretch, the share of steps.
     shares: Floats
+    #: The rules that save work in a layer without skipping it, each with the layers that gain.
+    apart: Sequence[tuple[Rule, Sequence[str]]] = ()
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,8 @@ class Preview:
 
     #: None if the run has no timings to predict it from.
     saving: float | None
+    #: The part of that which leaves the gradients as they are.
+    exact_saving: float
     warnings: list[str]
     skips: SkipMap
 
@@ -61,12 +75,20 @@ def preview(policy: Policy, data: RunData, total_steps: int) -> Preview:
             f"This needs {needed} recompilations, and apply would allow {allowed}. The layers that "
             "are frozen after those would save less than is predicted."
         )
+    if any(action.variance for plan in simulated.plans for action in plan.of(SkipRows)):
+        warnings.append("The prediction leaves out the time that sampling rows saves or costs.")
     saved = saving(simulated, data) if priceable(data) else None
     doubts = cautions(data) if saved is not None and policy.rules else []
-    return Preview(saved, warnings + doubts, _planned(simulated, data.model))
+    exact = 0.0 if saved is None else exact_saving(simulated, data)
+    return Preview(saved, exact, warnings + doubts, _planned(simulated, data))
 
 
-def _planned(simulated: SimulatedRun, model: Model) -> SkipMap:
+def _skips_no_layer(rule: Rule) -> bool:
+    return rule.exact or rule.action_type is SkipRows
+
+
+def _planned(simulated: SimulatedRun, data: RunData) -> SkipMap:
+    model = data.model
     places = {name: place for place, name in enumerate(model.modules)}
     owners = [places[p.layer] if p.trainable else None for p in model.parameters]
     frozen = {
@@ -76,11 +98,13 @@ def _planned(simulated: SimulatedRun, model: Model) -> SkipMap:
     touched = flags([frozen[plan.skipped] for plan in simulated.plans], len(places))
     _add_branches(touched, dropped_flags(simulated.plans, model), model)
     for column, plan in enumerate(simulated.plans):
-        for action in plan.of(Truncate):
+        for action in (one for one in plan.of(Truncate) if not one.exact):
             touched[[places[name] for name in action.modules], column] = True
     weights = np.zeros((len(simulated.plans), len(simulated.edges) - 1))
     weights[np.arange(len(weights)), simulated.parts] = simulated.shares
-    return _ordered(model, simulated.edges, touched @ (weights / weights.sum(axis=0)))
+    found = _ordered(model, simulated.edges, touched @ (weights / weights.sum(axis=0)))
+    rules = (one for one in simulated.policy.rules if _skips_no_layer(one.rule))
+    return replace(found, apart=[(one.rule, acted_on(one, model, data.graph)) for one in rules])
 
 
 def _add_branches(touched: Flags, dropped: Flags, model: Model) -> None:
@@ -92,8 +116,24 @@ def _add_branches(touched: Flags, dropped: Flags, model: Model) -> None:
 
 
 def skipped(data: RunData) -> SkipMap:
-    if not data.skips:
-        return SkipMap([], [], np.empty((0, 0)))
+    policy = applied_policy(data)
+    # A run records what each kind of rule did, so a kind is on the map if any of its rules skips.
+    kinds = {r.kind: r for r in sorted(policy.rules if policy else (), key=_skips_no_layer)[::-1]}
+    gained = {
+        kind: np.zeros(len(data.model.modules), dtype=bool)
+        for kind, rule in kinds.items()
+        if _skips_no_layer(rule)
+    }
+    for skip in data.skips:
+        if skip.rule in gained:
+            gained[skip.rule] |= skip.modules
+    apart = [(kinds[k], list(compress(data.model.modules, where))) for k, where in gained.items()]
+    skips = [skip for skip in data.skips if skip.rule not in gained]
+    found = _recorded(data, skips) if skips else SkipMap([], [], np.empty((0, 0)))
+    return replace(found, apart=apart)
+
+
+def _recorded(data: RunData, skips: Sequence[Skip]) -> SkipMap:
     first, count = data.steps[0].step, data.steps[-1].step + 1 - data.steps[0].step
     width = -(
         -max(count, data.info.planned_steps or 0 if data.info.status == "running" else 0)
@@ -106,7 +146,7 @@ def skipped(data: RunData) -> SkipMap:
     dropping = {
         kind.model_fields["kind"].default for kind in RULES if kind.action_type is DropBranches
     }
-    for skip in data.skips:
+    for skip in skips:
         by_step[skip.step - first] |= skip.modules
         if skip.rule in dropping:
             dropped[skip.step - first] |= skip.modules[branches]

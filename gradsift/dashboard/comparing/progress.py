@@ -31,8 +31,8 @@ def draw(
     builder.added_query["trial"] = str(shown.lasting_run)
     logged: dict[str, list[dict[str, Curve]]] = {}
     for one in trial.runs[-_MOST_DRAWN:]:
-        if one.role != "profile" and one.run in infos and infos[one.run].steps > 2:
-            logged.setdefault(one.role, []).append(curves(cache.read(one.run)))
+        if one.role != "profile" and (info := infos.get(one.run or 0)) and info.steps > 2:
+            logged.setdefault(one.role, []).append(curves(cache.read(info.id)))
     titles = ["Run", "Steps", "Status", f"Final {trial.metric or 'result'}"]
     rows = [_row(builder, shown, one, infos.get(one.run or 0)) for one in trial.runs]
     charts = curve_cards(builder, logged, trial.metric) if logged else []
@@ -89,5 +89,6 @@ def _row(builder: PageBuilder, shown: Unfinished, run: TrialRun, info: RunInfo |
         name = builder.link(f"{info.id}: {_name(run)}", builder.links.run(info.id))
         steps, status = info.steps, info.status
     bar = html.Progress(value=str(steps), max=run.steps)
-    cells = [name, [bar, f"{steps:,} of {run.steps:,}"], widgets.badge(status)]
-    return html.Tr([html.Td(cell) for cell in (*cells, final_in_words(run.score))])
+    done = [bar, f"{steps:,} of {run.steps:,}"]
+    cells: list[Any] = [name, done, widgets.badge(status), final_in_words(run.score)]
+    return html.Tr([html.Td(cell) for cell in cells])

@@ -13,7 +13,7 @@ from gradsift.dashboard.figures.base import Figure, numbers
 
 def skip_map(skips: SkipMap, links: Mapping[str, str]) -> Figure:
     if not skips.layers:
-        return base.empty("Nothing is skipped.")
+        return base.empty("No layer is skipped.")
     rows, shown = maps.merged_rows(skips.layers)
     row_names = [base.text(name) for name in shown]
     trace = {

@@ -20,10 +20,10 @@ from gradsift.dashboard.comparing.catalogue import Finished, Unfinished, stored_
 from gradsift.dashboard.comparing.curves import COLOURS, curve_cards
 from gradsift.dashboard.comparing.opening import Runs, opening
 from gradsift.dashboard.figures import base, costs
-from gradsift.dashboard.figures.skips import skip_map
 from gradsift.dashboard.run_cache import RunCache
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.page_builder import PageBuilder
+from gradsift.dashboard.ui.skip_card import skip_card
 from gradsift.dashboard.ui.widgets import card, hint, shown
 from gradsift.errors import GradsiftError
 from gradsift.records import Mode, RunInfo
@@ -117,11 +117,7 @@ def _compared(
             ),
             kind="halves",
         ),
-        card(
-            "What was really skipped",
-            builder.chart("skip-map", skip_map(skipped(named[1]), {})),
-            hint("The run with the policy recorded this. Deeper blue means skipped more often."),
-        ),
+        skip_card(builder, "What the policy's run skipped", skipped(named[1]), {}),
     ]
 
 
@@ -150,7 +146,7 @@ def _controls(
     metrics: set[str],
     found: Comparison | None,
 ) -> html.Section:
-    choices = {str(run): widgets.run_name(infos[run]) for run in reversed(infos)}
+    choices = {str(info.id): widgets.run_name(info) for info in reversed([*infos.values()])}
     ids = {"a": str(runs.baseline), "b": str(runs.policy), "control": str(runs.control or _NONE)}
     builder.added_query |= {**ids, "trial": None}
     none = {_NONE: "the trial's own" if trial else "none"}
@@ -230,7 +226,7 @@ def _to_target(found: Comparison, sides: dict[str, Outcome]) -> base.Figure:
 
 
 def _savings(found: Comparison) -> base.Figure:
-    spread = "" if found.saving_deviation is None else f" ± {100 * found.saving_deviation:.1f}"
+    spread = "" if found.saving_deviation is None else f"<br>± {100 * found.saving_deviation:.1f}"
     predicted = found.predicted_saving
     values = {
         "predicted": (predicted or 0.0, base.SKY, shown(predicted, ".1%") or "no prediction"),

@@ -9,17 +9,17 @@ from typing import Any
 
 from dash import html
 
+from gradsift.advisor.comparison.outcomes import is_exact
 from gradsift.advisor.cost.preview import Preview, preview, skipped
 from gradsift.advisor.cost.pricing import ANY_LENGTH, predict
 from gradsift.advisor.recommendation.candidates import GoalName, low_norm
 from gradsift.advisor.recommendation.choice import Recommendation
-from gradsift.dashboard.figures import base
-from gradsift.dashboard.figures.skips import skip_map
 from gradsift.dashboard.pages.highway import required_cosine
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.dashboard.ui.policy_editor import PolicyEditor
+from gradsift.dashboard.ui.skip_card import skip_card
 from gradsift.dashboard.ui.trial_command import trial_card
 from gradsift.dashboard.ui.widgets import card, hint, shown
 from gradsift.errors import PolicyError
@@ -59,27 +59,19 @@ def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
         found = preview(edited, run.data, total)
     except PolicyError as error:
         problems = [line[4:] for line in str(error).split("\n") if line.startswith("  - ")]
-        policy, figure, warnings = None, base.empty("Fix the policy to see this."), problems
-        warnings = warnings or [str(error)]
+        policy, skips, warnings = None, None, problems or [str(error)]
         outcome = widgets.headline("These settings are not a valid policy.")
     else:
-        policy, warnings = _finished(edited, start, found), [*editor.held, *found.warnings]
-        links = {name: builder.links.layer(run.info.id, name) for name in found.skips.layers}
-        figure, outcome = (
-            skip_map(found.skips, links),
-            _outcome(edited, start, found, run.data, total),
-        )
+        policy, skips = _finished(edited, start, found), found.skips
+        warnings = [*editor.held, *found.warnings]
+        outcome = _outcome(edited, start, found, run.data, total)
     outcome.append(widgets.bullets(map(editor.in_labels, warnings), "warnings"))
+    links = {
+        name: builder.links.layer(run.info.id, name) for name in (skips.layers if skips else ())
+    }
     results = widgets.row(
         builder.text("outcome", *outcome, kind="card answer"),
-        card(
-            "What is skipped when",
-            builder.chart("skip-map", figure),
-            hint(
-                "Deeper blue means skipped more often. While a residual branch is left out, all "
-                "of its layers are skipped."
-            ),
-        ),
+        skip_card(builder, "What is skipped when", skips, links),
         _file(builder, policy, total),
         trial_card(builder, run.data, policy, total),
         kind="stack",
@@ -145,7 +137,7 @@ def _is_edited(policy: Policy, start: Policy) -> bool:
 def _finished(policy: Policy, start: Policy, found: Preview) -> Policy:
     saving = found.saving if policy.rules else 0.0
     predicted = None if saving is None or saving < 0 else Predicted(time_saved=round(saving, 3))
-    unverified = " Quality is unverified." * (not all(rule.exact for rule in policy.rules))
+    unverified = " Quality is unverified." * (bool(policy.rules) and not is_exact(policy))
     reason = start.reason
     if _is_edited(policy, start):
         reason = f"Edited in the dashboard.{unverified}"
@@ -167,16 +159,14 @@ def _outcome(policy: Policy, start: Policy, found: Preview, data: RunData, total
     else:
         origin = "The recommendation is to skip nothing."
     text = f"This policy should {found.change} the training time. {origin}"
-    exact = tuple(rule for rule in policy.rules if rule.exact)
-    if len(exact) == len(policy.rules):
+    if is_exact(policy):
         return widgets.headline(f"{text} It is exact: the gradients stay the same, up to rounding.")
     check = "Only the time is predicted, so test the quality with the command below."
-    if not exact:
+    if not (exact := round(found.exact_saving, 3)):
         return widgets.headline(f"{text} It is lossy: it changes the gradients. {check}")
-    free = round(predict(policy.model_copy(update={"rules": exact}), data, total), 3)
     shares = {
-        "Exact rules alone, at no cost in quality": shown(free, ".1%"),
-        "Lossy rules add, at some cost in quality": shown(round(found.saving, 3) - free, ".1%"),
+        "Exact, at no cost in quality": shown(exact, ".1%"),
+        "Lossy, on top of that": shown(round(found.saving, 3) - exact, ".1%"),
     }
     return [*widgets.headline(f"{text} {check}"), widgets.tiles(shares)]
 
@@ -206,11 +196,12 @@ def _applied(builder: PageBuilder, run: CachedRun) -> list[Any]:
     ]
     return [
         widgets.row(
-            card(
-                "What was skipped when",
-                builder.chart("skip-map", skip_map(skipped(run.data), {})),
+            skip_card(
+                builder,
+                "What this run skipped",
+                skipped(run.data),
+                {},
                 builder.text("held", widgets.bullets(held)),
-                hint("The run recorded this. Deeper blue means skipped more often."),
             ),
             _file(builder, report.policy, planned),
             kind="halves",

@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.page_builder import PageBuilder
+from gradsift.dashboard.ui.skip_card import exactness
 from gradsift.policy import Policy, Rule
 from gradsift.policy.schema import to_data
 from gradsift.policy.values import Choice, Number, Slider
@@ -133,7 +134,7 @@ class PolicyEditor:
         if on:
             self.data["rules"].append(keys)
             self._titles[str(len(self.data["rules"]))] = title
-        badge = widgets.badge("exact" if exact else "lossy")
+        badge = exactness(exact)
         heading = [switch, builder.text(f"{name}-exactness", badge), widgets.hint(rule.summary)]
         # It speaks of the values that the rule came with, so it must not pass for the edited ones.
         lead = "Recommended: " if keys == before else "Before your edits: "

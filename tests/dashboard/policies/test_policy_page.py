@@ -1,14 +1,19 @@
+import contextlib
 import dataclasses
 import json
 import re
 import shlex
+import sqlite3
 from urllib.parse import urlencode
 
 import numpy as np
 import pytest
+import torch
 from playwright.sync_api import expect
 
 import gradsift
+from gradsift.advisor.cost.affected import rules_touching
+from gradsift.advisor.cost.pricing import predict
 from gradsift.dashboard.pages import highway as highway_page
 from gradsift.dashboard.pages import policy as policy_page
 from gradsift.dashboard.run_cache import CachedRun
@@ -16,8 +21,11 @@ from gradsift.dashboard.ui.links import Links
 from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.policy.schema import from_text
 from gradsift.records import RecurrentTiming
-from gradsift.store import locate, read_run
+from gradsift.store import documents, locate, read_run
+from tests import zoo
 from tests.dashboard.browsing import download, drawn, figure, open_tab, until, visit
+from tests.rows.cases import CASES
+from tests.rows.test_profile import profiled, with_large_products
 
 PHONE = {"width": 390, "height": 800}
 
@@ -138,3 +146,40 @@ def test_the_command_keeps_the_users_text_as_it_is(profile):
     assert "secret" not in parts(profile, db="postgresql://me:secret@db/runs")["trial-command"]
     for script, words in {"a.py '": "not closed", "a.py": "needs", "python": "needs"}.items():
         assert words in parts(profile, script=script)["trial-command"]
+
+
+@pytest.mark.browser
+def test_exact_savings_stand_apart_from_lossy_ones(serve, page, policy):
+    case, db = CASES["pre_ln"], locate("runs.db")
+    data = with_large_products(profiled(case, db)[1])
+    with contextlib.closing(sqlite3.connect(db)) as connection, connection:
+        graph = documents.dump(data.graph)
+        connection.execute("UPDATE documents SET body = ? WHERE name = 'graph'", [graph])
+    data, rows = read_run(db), gradsift.Policy(format=1, rules=[{"kind": "rows"}])
+    address = serve(db)
+    visit(page, f"{address}/runs/1/policy?{urlencode({'from': policy_page._pinned(rows)})}")
+    outcome, alone = page.locator(".outcome"), predict(rows, data, 10_000)
+    expect(outcome).to_contain_text(re.compile(f"save {alone:.1%} .* It is exact"))
+    expect(page.locator(".not-skipped")).to_contain_text("rows saves work in blocks.0.attn.qkv")
+    expect(page.locator(".chart.skip-map")).to_contain_text("No layer is skipped")
+    page.locator(".rule", has_text="branch_drop").get_by_role("switch").press("Space")
+    expect(outcome.locator("dd").first).to_have_text(f"{alone:.1%}")
+    texts = outcome.locator(".headline, dd").all_inner_texts()
+    total, exact, lossy = (float(re.search(r"([\d.]+)%", text)[1]) for text in texts)
+    assert lossy > 0 and total == pytest.approx(exact + lossy)
+    page.get_by_role("slider", name="Added variance").press("ArrowRight")
+    expect(page.locator(".rule .badge").first).to_have_text("lossy")
+    expect(outcome).to_contain_text("leaves out the time that sampling rows saves")
+
+    for chosen in (policy(), rows):
+        model = case.new()
+        optimizer = torch.optim.AdamW(model.parameters())
+        with gradsift.apply(model, optimizer, chosen, total_steps=4, db=db) as run:
+            zoo.train(case, model, optimizer, 4, run)
+    visit(page, f"{address}/compare")
+    expect(page.locator(".verdict .headline")).to_contain_text("This policy is exact")
+    expect(page.locator(".verdict")).not_to_contain_text("unverified")
+    expect(page.locator(".not-skipped .badge")).to_have_text("exact")
+    expect(page.locator(".chart.skip-map")).to_contain_text("No layer is skipped")
+    assert not rules_touching(rows, data.model, "blocks.0.norm1", data.graph)
+    assert rules_touching(rows, data.model, "blocks.0.mlp", data.graph)
