@@ -115,12 +115,11 @@ def speed(text, db, options):
             low, middle, high = statistics.quantiles(a / b for a, b in pairs)
             return f"{middle:.2f} ({low:.2f}–{high:.2f})"
 
-        chosen = [rule.k for rule in advice.policy.rules if rule.kind == "highway"]
         print(
             f"| {kind.upper()} {length}, {hidden}, {batch} "
             f"| {1e3 * statistics.median(times['native']):.0f} | {found.k} "
             f"| {ratio('native', 'k')} | {ratio('native', 'exact')} | {ratio('exact', 'k')} "
-            f"| {f'`k: {chosen[0]}`' if chosen else 'none'} |",
+            f"| {f'`k: {found.rule.k}`' if found.rule else 'none'} |",
             flush=True,
         )
         predicted = f"{found.speedup:.2f} at k (cosine {found.cosine:.4f})"

@@ -18,13 +18,16 @@ from gradsift.attach.compat.recurrent import Recurrence
 ALIGNED = 64
 # Elements of hidden state in a chunk of steps, which stays in the cache.
 _CHUNK = 1 << 16
+# With fewer elements in a step, recomputing the gates costs less than this loop's calls do.
+_NARROW = 256
 
 
 def covers(call: Recurrence) -> bool:
-    """Whether `unroll` gives this call's values, bit for bit."""
+    """Whether `unroll` gives this call's values bit for bit, and is worth it."""
     first = call.first[0]
     return (
         not call.is_lstm
+        and first[0].numel() >= _NARROW
         and not torch.is_autocast_enabled("cpu")
         and call.x.dtype in (torch.float32, torch.float64)
         and all(tensor.is_cpu and tensor.dtype == call.x.dtype for tensor in call.tensors())

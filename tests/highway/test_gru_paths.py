@@ -1,5 +1,7 @@
 """The ways in which a GRU's passes are computed, which depend on its shape and its layout."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -46,8 +48,11 @@ def test_the_forward_pass_rounds_as_torchs_own(
         "expanded": first[:, :1].expand_as(first),
     }[layout]
     call = call_of(layer, x, first)
-    assert gru_forward.covers(call) or layout in ("transposed", "expanded")
-    torch.testing.assert_close(ours(call), layer(x, first), rtol=0, atol=0, check_stride=True)
+    found = [ours(call)]
+    with mock.patch.object(gru_forward, "_NARROW", 0):
+        assert gru_forward.covers(call) or layout in ("transposed", "expanded")
+        found.append(ours(call))
+    torch.testing.assert_close(found, [layer(x, first)] * 2, rtol=0, atol=0, check_stride=True)
 
 
 def test_and_so_it_does_when_threads_share_a_step():
@@ -82,7 +87,7 @@ def test_a_large_layer_has_the_float64_gradient_in_each_backward_pass(monkeypatc
 
 
 def test_it_saves_less_for_the_backward_pass_than_torch_does():
-    call = call_of(nn.GRU(8, 8), torch.randn(100, 4, 8), torch.zeros(1, 4, 8))
+    call = call_of(nn.GRU(8, 8), torch.randn(100, 32, 8), torch.zeros(1, 32, 8))
 
     def saved(forward):
         tensors = []

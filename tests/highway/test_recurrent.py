@@ -19,6 +19,12 @@ from tests.highway import paths
 KINDS = [nn.GRU, nn.LSTM]
 
 
+@pytest.fixture(autouse=True)
+def gates_are_kept(monkeypatch):
+    """As they are in a layer of a usual size."""
+    monkeypatch.setattr("gradsift.highway.gru_forward._NARROW", 0)
+
+
 @pytest.fixture
 def under(policy):
     """Runs `step`, which calls backward, under a rule or none. Gives its result and gradients."""
