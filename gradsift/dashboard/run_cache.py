@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cached_property
+from typing import TypeVar, cast
 
 from gradsift import advisor
 from gradsift.advisor.analysis.groups import in_execution_order
@@ -31,7 +32,8 @@ from gradsift.store import Database, catalogue, pick, read_run
 
 # Enough for a trial of five seeds.
 _MAX_CACHED_RUNS = 15
-_MAX_RECOMMENDATIONS = 8
+_MAX_REMEMBERED = 24
+T = TypeVar("T")
 
 
 class CachedRun:
@@ -41,8 +43,7 @@ class CachedRun:
         self.data = data
         self.info = data.info
         self._estimates = Estimates(data)
-        self._recommendations: dict[Hashable, Recommendation] = {}
-        self._columns: dict[str, Series] = {}
+        self._remembered: dict[Hashable, object] = {}
 
     def recommendation(
         self, goal: GoalName, total_steps: int | None, min_cosine: float
@@ -52,13 +53,12 @@ class CachedRun:
             return Recommendation(
                 report.policy, report.advice, report.highway, report.weighed, report.thresholds
             )
-        if (found := self._recommendations.get(key)) is None:
-            found = advisor.recommend(
+        return self.remembered(
+            key,
+            lambda: advisor.recommend(
                 self.data, total_steps, goal, report.findings, min_cosine, self._estimates
-            )
-            latest = list(self._recommendations.items())[-_MAX_RECOMMENDATIONS:]
-            self._recommendations = dict([*latest, (key, found)])
-        return found
+            ),
+        )
 
     @cached_property
     def report(self) -> advisor.Report:
@@ -100,11 +100,21 @@ class CachedRun:
             return 0.0
         return exact_saving(simulate(policy, data, ANY_LENGTH), data)
 
+    @cached_property
+    def clipped_norms(self) -> Series:
+        return total_norms(self.data, before_clipping=False)
+
     def step_column(self, name: str) -> Series:
         """A column of the `steps` table, at the steps that have it."""
-        if name not in self._columns:
-            self._columns[name] = step_column(self.data.steps, name)
-        return self._columns[name]
+        return self.remembered(("column", name), lambda: step_column(self.data.steps, name))
+
+    def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
+        """For what is small, and takes a pass over every step to make. The latest few are kept."""
+        if (found := self._remembered.get(key)) is None:
+            found = make()
+            latest = list(self._remembered.items())[-_MAX_REMEMBERED:]
+            self._remembered = dict([*latest, (key, found)])
+        return cast("T", found)
 
 
 class RunCache:

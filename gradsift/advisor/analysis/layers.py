@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ import numpy as np
 from gradsift import statistics
 from gradsift.advisor.analysis.groups import groups
 from gradsift.records import TIMINGS, ZERO_ROWS, Flags, Floats, Integers, RunData, Series, Step
+
+_PIECE = 1 << 17
+_MOST_SAMPLED = 2000
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,34 @@ def by_layer(data: RunData, statistic: str, columns: list[list[int]] | None = No
     """A statistic with a column for each group of parameters, by default each layer's."""
     if columns is None:
         columns = list(data.model.columns_by_layer().values())
-    return statistics.named(statistic).by_group(data, columns)
+    combine = statistics.named(statistic).by_group
+    return _in_pieces(data, statistic, lambda piece: combine(piece, columns))
+
+
+def _in_pieces(data: RunData, name: str, compute: Callable[[RunData], Series]) -> Series:
+    """Works through a long run's series piece by piece, which keeps temporary arrays in cache."""
+    series = data.series.get(name, data.series["grad_norm"])
+    rows = max(1, _PIECE // max(1, series.values.shape[1]))
+    if len(series.steps) <= 4 * rows:
+        return compute(data)
+    edges = [*series.steps[::rows].tolist(), int(series.steps[-1]) + 1]
+
+    def between(ends: tuple[int, int]) -> Series:
+        return compute(with_series_rows(data, lambda steps: slice(*steps.searchsorted(ends))))
+
+    pieces = [(one.steps, one.values, one.measured) for one in map(between, pairwise(edges))]
+    return Series(*map(np.concatenate, zip(*pieces, strict=True)))
+
+
+def later_values(data: RunData, statistic: str, columns: list[list[int]] | None = None) -> Floats:
+    """The rows of `by_layer` at the representative steps. Of a long run, a fixed sample of them."""
+    series = data.series.get(statistic, data.series["grad_norm"])
+    steps = series.steps[representative_steps(data, series)]
+    if len(steps) > _MOST_SAMPLED:  # At random, as a loop may take turns between two kinds of step.
+        steps = np.sort(np.random.default_rng(0).choice(steps, _MOST_SAMPLED, replace=False))
+    needed = {statistic, "grad_norm", "grad_norm_ema"} & data.series.keys()
+    sampled = {**data.series, **{name: data.series[name].at(steps) for name in needed}}
+    return by_layer(dataclasses.replace(data, series=sampled), statistic, columns).values
 
 
 def with_series_rows(data: RunData, rows: Callable[[Integers], slice]) -> RunData:
@@ -80,8 +111,13 @@ def norms_before_clipping(data: RunData) -> Series:
 
 def total_norms(data: RunData, *, before_clipping: bool = True) -> Series:
     """The norm of the whole gradient, as a series with one column."""
-    norms = _unclipped(data) if before_clipping else data.series["grad_norm"]
-    return Series(norms.steps, total_norm(norms)[:, None], np.any(norms.measured, 1, keepdims=True))
+
+    def of(piece: RunData) -> Series:
+        norms = _unclipped(piece) if before_clipping else piece.series["grad_norm"]
+        measured = np.any(norms.measured, axis=1, keepdims=True)
+        return Series(norms.steps, total_norm(norms)[:, None], measured)
+
+    return _in_pieces(data, "grad_norm", of)
 
 
 def total_norm(norms: Series) -> Floats:
@@ -105,9 +141,10 @@ def representative_steps(data: RunData, series: Series, later: float = 0.5) -> F
     They are the `later` part of those with at least half the peak learning rate: in a warm-up, or
     at the end of a decay, every layer looks idle.
     """
-    rates = {step.step: step.lr or 0.0 for step in data.steps}
-    peak = max(rates.values(), default=0.0)
-    working = np.array([rates.get(step, peak) >= peak / 2 for step in series.steps.tolist()], bool)
+    rates = [step.lr or 0.0 for step in data.steps]
+    peak = max(rates, default=0.0)
+    idle = [data.steps[row].step for row in np.flatnonzero(~(np.array(rates) >= peak / 2)).tolist()]
+    working = ~np.isin(series.steps, idle)
     if not working.any():
         return working
     first, last = series.steps[working][[0, -1]]
@@ -168,8 +205,7 @@ def summarize(
     weighted = [name for name in members if parameters[name]]
 
     def later(statistic: str) -> Floats:
-        series = by_layer(data, statistic, [parameters[name] for name in weighted])
-        return series.values[representative_steps(data, series)]
+        return later_values(data, statistic, [parameters[name] for name in weighted])
 
     all_backward = sum(times[layer].backward for layer in columns if layer in times)
     decreases = {

@@ -91,12 +91,11 @@ class SpikeDetector:
         return False
 
     def _is_spike(self, value: float, level: float, rise: float) -> bool:
+        if rise <= (0.2 * abs(level) if self._is_loss else _GRADIENT_RATIO):  # Nearly every step.
+            return False
         # A model that has fitted its data swings widely around a tiny loss and a tiny norm.
         start = abs(statistics.median(self._first))
-        if self._is_loss:
-            large = rise > max(0.2 * abs(level), 0.5 * start - 2 * abs(level))
-        else:
-            large = rise > _GRADIENT_RATIO and value > start
+        large = rise > 0.5 * start - 2 * abs(level) if self._is_loss else value > start
         return large and rise > _BEYOND * max(self._rises)
 
 

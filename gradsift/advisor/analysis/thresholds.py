@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradsift.advisor.analysis.layers import by_layer, representative_steps
+from gradsift.advisor.analysis.layers import later_values
 from gradsift.records import RunData
 
 _SHARES = (0.1, 0.2, 0.3)
@@ -24,8 +24,7 @@ class Threshold:
 
 def thresholds(data: RunData) -> tuple[Threshold, ...]:
     """Those that skip about 10, 20 and 30%, and last the usual one. None without any norms."""
-    relative = by_layer(data, "relative_norm")
-    ratios = relative.values[representative_steps(data, relative)]
+    ratios = later_values(data, "relative_norm")
     ratios = ratios[np.isfinite(ratios)]
     if not len(ratios):
         return ()

@@ -86,7 +86,8 @@ def diagnose(data: RunData, estimates: Estimates | None = None) -> list[Finding]
     if not data.steps:  # A scaler may have cancelled every update.
         return [finding_of(event) for event in data.events]
     estimates = estimates or Estimates(data)
-    whole, finite = (RunStatistics(one, estimates) for one in (data, _while_finite(data)))
+    whole, cut = RunStatistics(data, estimates), _while_finite(data)
+    finite = whole if cut is data else RunStatistics(cut, estimates)
     with np.errstate(all="ignore"):
         found = [
             Found(check.finding(seen, whole.first_step), check, seen)

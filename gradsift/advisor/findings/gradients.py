@@ -8,7 +8,6 @@ import numpy as np
 
 from gradsift.advisor.analysis.groups import numbered
 from gradsift.advisor.analysis.layers import (
-    norms_before_clipping,
     rate_still_rising,
     representative_steps,
     total_norm,
@@ -32,9 +31,9 @@ _SPARSE_DENSITY = 0.05
 
 @check("Exploding gradients", statistic="total_norm", also="grad_norm")
 def exploding(run: RunStatistics) -> Iterator[Observation]:
-    norms = norms_before_clipping(run.data)
+    norms = run.total_norms
     unclipped = {s.step: s.norm_before_clip or 0.0 for s in run.data.steps}
-    total = np.maximum(total_norm(norms), [unclipped[step] for step in norms.steps.tolist()])
+    total = np.maximum(norms.values[:, 0], [unclipped[step] for step in norms.steps.tolist()])
     usable = np.flatnonzero(np.isfinite(total) & (total > 0))
     if not len(usable):
         return
@@ -47,9 +46,8 @@ def exploding(run: RunStatistics) -> Iterator[Observation]:
     if not lasting.any():
         return
     row = usable[lasting.argmax()]
-    largest = np.zeros_like(norms.measured)
-    largest[row] = norms.values[row] >= 0.3 * np.nanmax(norms.values[row])
-    if found := run.flagged_at_any_step(norms, largest):
+    then = run.norms_at(int(norms.steps[row]))
+    if found := run.flagged_at_any_step(then, then.values >= 0.3 * np.nanmax(then.values)):
         yield Observation(
             "warning",
             f"The norm of the whole gradient was {total[row]:.3g} at step {found.first_step}, "

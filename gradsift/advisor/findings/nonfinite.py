@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gradsift.advisor.analysis.layers import norms_before_clipping
 from gradsift.advisor.findings.check import Check, Observation
 from gradsift.advisor.findings.run_statistics import FlaggedLayers, RunStatistics
 from gradsift.records import Event, label
@@ -118,12 +117,12 @@ def _of_event(event: Event) -> Observation:
 
 
 def _of_run(run: RunStatistics) -> Iterator[Observation]:
-    norms = norms_before_clipping(run.data)
-    broken = norms.nonfinite()
-    rows = broken.any(axis=1)
-    # Later steps break every layer, so only the first says where it began.
-    found = run.flagged_at_any_step(norms, broken & (rows.cumsum() == 1)[:, None])
-    found = found and FlaggedLayers(found.layers[::-1], found.first_step)
+    norms = run.total_norms
+    rows, found = norms.nonfinite()[:, 0], None
+    if rows.any():  # Later steps break every layer, so only the first says where it began.
+        then = run.norms_at(int(norms.steps[rows.argmax()]))
+        found = run.flagged_at_any_step(then, then.nonfinite())
+        found = found and FlaggedLayers(found.layers[::-1], found.first_step)
     often = f" Gradients were NaN or infinite in {rows.sum()} of {len(norms.steps)} steps."
     event = next((one for one in run.data.events if one.kind == "nonfinite"), None)
     if event is None:  # The run was stored by an earlier release.

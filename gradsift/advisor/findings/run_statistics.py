@@ -10,7 +10,14 @@ from functools import cached_property
 import numpy as np
 
 from gradsift.advisor.analysis.groups import numbered
-from gradsift.advisor.analysis.layers import by_layer, medians, representative_steps
+from gradsift.advisor.analysis.layers import (
+    by_layer,
+    medians,
+    norms_before_clipping,
+    representative_steps,
+    total_norms,
+    with_series_rows,
+)
 from gradsift.advisor.cost.estimates import Estimates
 from gradsift.records import Flags, Floats, Parameter, RunData, Series
 
@@ -51,6 +58,17 @@ class RunStatistics:
         if statistic not in self._series:
             self._series[statistic] = by_layer(self.data, statistic)
         return self._series[statistic]
+
+    @cached_property
+    def total_norms(self) -> Series:
+        """The whole gradient's, before clipping."""
+        return total_norms(self.data)
+
+    def norms_at(self, step: int) -> Series:
+        """Each layer's gradient norm before clipping, at that step alone."""
+        ends = (step, step + 1)
+        then = with_series_rows(self.data, lambda steps: slice(*steps.searchsorted(ends)))
+        return norms_before_clipping(then)
 
     @cached_property
     def sometimes_used(self) -> set[str]:
@@ -97,5 +115,7 @@ class RunStatistics:
 
     def flagged_until_the_end(self, series: Series, flags: Flags) -> FlaggedLayers | None:
         """The layers that are flagged at every step from some step on, and for long enough."""
+        if not flags.any():
+            return None
         unbroken = np.logical_and.accumulate((flags | ~series.measured)[::-1])[::-1] & flags
         return self.flagged_at_any_step(series, unbroken & (unbroken.sum(axis=0) >= MIN_STEPS))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlencode
 
@@ -74,6 +74,11 @@ class LayerChoice:
 
     def groups(self, names: Iterable[str]) -> dict[str, list[str]]:
         return groups(self._run.data.model, self.chosen(names), self.grouping)
+
+    def flagged(self, members: Mapping[str, Sequence[str]]) -> list[str]:
+        """The groups that hold a layer of the finding."""
+        named = set(self.finding.layers if self.finding else ())
+        return [title for title, layers in members.items() if not named.isdisjoint(layers)]
 
     def link(self, members: Sequence[str], title: str | None = None) -> str:
         """To one layer's page, or to this page with a group's layers or some neighbours alone."""

@@ -101,7 +101,7 @@ def statistic_map(
     rows, shown = merged_rows(names)
     starts = thinning.bins(series.steps, min(_MOST_COLUMNS, _MOST_CELLS // len(shown)))
     nonfinite = series.nonfinite()
-    finite = np.where(nonfinite, np.nan, series.values)
+    finite = np.where(nonfinite, np.nan, series.values) if nonfinite.any() else series.values
     values = thinning.extremes(thinning.extremes(finite, starts), rows, axis=1).T
     broken = np.logical_or.reduceat(np.logical_or.reduceat(nonfinite, starts), rows, axis=1).T
     row_names = [base.text(name) for name in shown]

@@ -43,8 +43,7 @@ def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
     members = choice.groups(layer_map.rows_of(run, quantity))
     series = by_group(data, quantity, list(members.values()))
     readings = {one: series.at(np.array([one])).values[0] for one in (first, step)}
-    flagged = set(choice.finding.layers if choice.finding else ())
-    marked = [title for title, layers in members.items() if not flagged.isdisjoint(layers)]
+    marked = choice.flagged(members)
     along = depth.by_depth(list(members), readings, labels, _links(choice, members), marked)
     return [
         *repeated,

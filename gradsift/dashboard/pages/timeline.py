@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from dash import html
 
-from gradsift.advisor.analysis.layers import total_norms
 from gradsift.advisor.analysis.loss_trend import loss_curve
 from gradsift.advisor.analysis.spikes import Rises, rises_at
 from gradsift.advisor.findings.gradients import spike_in_words
@@ -117,7 +116,7 @@ def _panels(run: CachedRun, log: bool | None) -> dict[str, Panel]:
         panels["loss"] = Panel([line("loss", losses, base.BLUE)], 150, log)
     norms = [line("gradient norm", run.total_norms, base.ORANGE)]
     if len(data.series["grad_norm_before_clip"].steps):
-        after = line("after clipping", total_norms(data, before_clipping=False), base.GREEN)
+        after = line("after clipping", run.clipped_norms, base.GREEN)
         norms = [norms[0]._replace(name="before clipping"), after]
     panels["gradient norm"] = Panel(norms, 150, log)
     if len((rates := run.step_column("lr")).steps):
