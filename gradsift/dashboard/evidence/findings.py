@@ -8,6 +8,7 @@ from dash import html
 
 from gradsift.advisor.findings import check_of
 from gradsift.dashboard.evidence.quantities import place_of
+from gradsift.dashboard.figures.maps import MOST_ROWS
 from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets, zoom
 from gradsift.dashboard.ui.page_builder import PageBuilder
@@ -16,8 +17,6 @@ from gradsift.records import Finding, label
 _LAYERS_NAMED = 4
 # In a longer run, a late finding's step would be lost among the others, so its link zooms in.
 _STEPS_SHOWN = 256
-# A heat map has a label for each of so many rows. In a larger model a link picks out its layers.
-_LAYERS_SHOWN = 58
 _CHARTS = {"timeline": "timeline", "redundancy": "heat-map"}
 
 
@@ -46,7 +45,8 @@ def address(
     quantity = quantity or check_of(finding).statistic
     page, step, steps = place_of(quantity)[0], finding.first_step, run.data.steps
     query: dict[str, object] = {"statistic": quantity, "finding": key_of(run, finding)}
-    crowded = page in ("redundancy", "activations") and len(run.data.model.layers) > _LAYERS_SHOWN
+    # Its layers would share their rows of the heat map with others.
+    crowded = page == "redundancy" and len(run.data.model.layers) > MOST_ROWS
     if finding.layers and (only or crowded):
         query["only"] = "true"
     if page in _CHARTS and len(steps) > 4 * _STEPS_SHOWN and step > steps[0].step + _STEPS_SHOWN:

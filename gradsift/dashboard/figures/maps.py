@@ -17,7 +17,7 @@ from gradsift.dashboard.figures.timeline import step_line
 from gradsift.records import MAGNITUDE_BINS, MAGNITUDE_EDGES, Floats, Integers, Series, label
 from gradsift.statistics.labels import Labels
 
-_MOST_ROWS, _MOST_COLUMNS, _MOST_CELLS = 200, 256, 32_000
+MOST_ROWS, _MOST_COLUMNS, _MOST_CELLS = 200, 256, 32_000
 _DIVERGING = [
     [0, "#08519c"],
     [0.25, "#6baed6"],
@@ -61,7 +61,7 @@ def heat_map(
 
 def merged_rows(names: Sequence[str]) -> tuple[Integers, list[str]]:
     """Where there are more rows than pixels, neighbours share one."""
-    starts = np.arange(0, len(names), math.ceil(len(names) / _MOST_ROWS))
+    starts = np.arange(0, len(names), math.ceil(len(names) / MOST_ROWS))
     counts = np.diff(starts, append=len(names)).tolist()
     return starts, [
         names[start] if count == 1 else f"{label(names[start])} +{count - 1}"
