@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from gradsift.records import NORM_DECAY, Floats, Integers, RunData, Series
@@ -27,8 +29,10 @@ class MovingAverage:
 
     def add(self, parameters: Integers, values: Floats) -> None:
         old = self.values[parameters]
-        new = np.where(np.isnan(old), values, NORM_DECAY * old + (1 - NORM_DECAY) * values)
-        self.values[parameters] = np.where(np.isfinite(values), new, old)
+        new = NORM_DECAY * old + (1 - NORM_DECAY) * values
+        if not math.isfinite(sum(new.tolist())):
+            new = np.where(np.isfinite(values), np.where(np.isnan(old), values, new), old)
+        self.values[parameters] = new
 
 
 class GradientNorm(NormStatistic):
@@ -63,7 +67,8 @@ class NormBeforeClipping(NormStatistic):
         if not norms.before_clip:
             return Measurement(norms.values, False)
         found = [norms.before_clip.get(number) for number in norms.parameters.tolist()]
-        return Measurement(np.array(found, float), np.array([one is not None for one in found]))
+        defined = None not in found or np.array([one is not None for one in found])
+        return Measurement(np.array(found, float), defined)
 
 
 class AverageGradientNorm(NormStatistic):

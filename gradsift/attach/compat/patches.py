@@ -5,7 +5,6 @@ The wrappers pass arguments and results on untouched, unless an applied run inte
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import threading
@@ -118,15 +117,19 @@ class FunctionPatch:
             # A newer wrapper has told of this call. A nested call starts at the newest again.
             outer, running.number = running.number, number
             silent = outer > number
+            endings = []
             try:
-                with contextlib.ExitStack() as endings:
+                try:
                     for listener in () if silent else tuple(self._listeners):
                         if (ending := listener(*args, **kwargs)) is not None:
-                            endings.callback(ending)
+                            endings.append(ending)
                     function = original
                     for interceptor in () if silent else self._interceptors:
                         function = functools.partial(interceptor, function)
                     result = function(*args, **kwargs)
+                finally:
+                    if endings:
+                        _end(endings)
                 for on_result in () if silent else tuple(self._result_listeners):
                     on_result(result, *args, **kwargs)
                 return result
@@ -138,6 +141,15 @@ class FunctionPatch:
             return (original if torch.compiler.is_compiling() else tell)(*args, **kwargs)
 
         return wrapper
+
+
+def _end(endings: list[Callable[[], None]]) -> None:
+    """Call each, the latest first, even if one raises. An `ExitStack` takes far longer."""
+    try:
+        endings.pop()()
+    finally:
+        if endings:
+            _end(endings)
 
 
 def reinstall() -> None:

@@ -38,6 +38,8 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        return iter((value,))
     return (leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor))
 
 
@@ -53,9 +55,9 @@ def unnested(tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous().values()
 
 
-def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
+def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """Many L2 norms in one call. The tensors share a device."""
-    return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype))
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
 
 
 def is_plain(tensor: Tensor) -> bool:

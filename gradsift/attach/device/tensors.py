@@ -6,6 +6,7 @@ Each function starts its work on the device, and returns a function that gives t
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ _LONG = 1 << 17
 _SHORT = 1 << 13
 # Below this, float32 squares may have underflowed.
 _TINY = 1e-15
+_DENSE = torch.strided
 
 #: Gives a flat array.
 Values = Callable[[], NDArray[Any]]
@@ -33,37 +35,48 @@ Values = Callable[[], NDArray[Any]]
 
 def norms(tensors: Sequence[Tensor], clock: Clock, *, exact: bool) -> Callable[[], Floats]:
     """L2 norms, of this rank's parts. Unless `exact`, they are summed in float32."""
-    values = [_stored_values(shards.local(tensor)) for tensor in tensors]
-    found = np.empty(len(values))
-    batches: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+    values = [
+        one if type(one) is Tensor and one.layout is _DENSE and not one.is_complex() else _real(one)
+        for one in tensors
+    ]
+    # Plain floats: this runs at every step, when NumPy's code has left the processor's caches.
+    found = [0.0] * len(values)
+    batches: defaultdict[tuple[torch.device | None, torch.dtype], list[int]] = defaultdict(list)
     fetched: list[tuple[list[int], Values]] = []
     with torch.no_grad():
         for index, value in enumerate(values):
-            if value.is_cpu and (exact or value.numel() > _SHORT):
+            if not value.is_cpu:
+                batches[value.device, value.dtype].append(index)
+            elif exact or value.numel() > _SHORT:
                 found[index] = _long_norm(value, torch.float64 if exact else torch.float32)
             else:
-                batches.setdefault((value.device, value.dtype), []).append(index)
+                batches[None, value.dtype].append(index)
         for (device, dtype), indices in batches.items():
-            least = torch.float64 if exact and backend_of(device).has_float64 else torch.float32
-            batch = foreach_norm([values[i] for i in indices], torch.promote_types(dtype, least))
-            if device.type == "cpu":
-                found[indices] = batch.numpy()
+            wide = exact and device is not None and backend_of(device).has_float64
+            least = torch.float64 if wide or dtype is torch.float64 else torch.float32
+            batch = foreach_norm([values[i] for i in indices], least)
+            if device is None:
+                for index, norm in zip(indices, batch, strict=True):
+                    found[index] = norm.item()
             else:
-                fetched.append((indices, clock.fetch(batch, fresh=True)))
+                fetched.append((indices, clock.fetch(torch.stack(batch), fresh=True)))
         # Only the CPU can be asked again: a device would have to be waited for.
-        for index in np.flatnonzero(~((found > _TINY) & (found < math.inf))).tolist():
-            if values[index].is_cpu and not exact:
+        for index, size in enumerate(() if exact else found):
+            if not _TINY < size < math.inf and values[index].is_cpu:
                 found[index] = _long_norm(values[index], torch.float64)
 
     def result() -> Floats:
+        whole = np.array(found)
         for indices, read in fetched:
-            found[indices] = read()
-        return found
+            whole[indices] = read()
+        return whole
 
     return result
 
 
-def _stored_values(tensor: Tensor) -> Tensor:
+def _real(tensor: Tensor) -> Tensor:
+    """The values that this rank stores, as a dense real tensor."""
+    tensor = shards.local(tensor)
     if tensor.layout != torch.strided:
         # A sparse gradient lists a row once for each time it was looked up.
         tensor = tensor.detach().to_sparse_coo().coalesce().values()

@@ -21,8 +21,8 @@ class Clip(NamedTuple):
     size: SupportsFloat
     limit: SupportsFloat
     by_norm: bool
-    #: The model's gradients that it is about, by their parameters' numbers.
-    gradients: dict[int, Tensor]
+    #: The numbers of the model's parameters that it is about. Some may have no gradient.
+    parameters: list[int]
     #: For the size of one rank's part alone: the order of the norm by which the parts add up.
     order: float | None = None
 
@@ -59,29 +59,35 @@ class ClipWatch:
             self._guarded(action, given)
 
     def _by_norm(self, given: dict[str, Any]) -> None:
-        if "total_norm" in given and (gradients := self._clipped(given["parameters"])):
+        if "total_norm" not in given:
+            return
+        numbers, held = self._clipped(given["parameters"]), self._target.parameters
+        if any(held[number].grad is not None for number in numbers):
             size = torch.as_tensor(given["total_norm"])
             order = shards.norm_order(size)
-            self._report(Clip(shards.local(size), given["max_norm"], True, gradients, order))
+            self._report(Clip(shards.local(size), given["max_norm"], True, numbers, order))
 
     def _by_value(self, given: dict[str, Any]) -> None:
-        if "clip_value" in given and (gradients := self._clipped(given["parameters"])):
+        if "clip_value" not in given:
+            return
+        if gradients := self._target.gradients(self._clipped(given["parameters"])):
             largest = [
                 torch.linalg.vector_norm(part, math.inf) if part.numel() else part.new_zeros(())
                 for part in (shards.local(gradient).detach() for gradient in gradients.values())
             ]
             size = torch.stack([value.to(largest[0].device, torch.float32) for value in largest])
             order = math.inf if self._target.sharded else None
-            self._report(Clip(size.max(), given["clip_value"], False, gradients, order))
+            self._report(Clip(size.max(), given["clip_value"], False, [*gradients], order))
 
-    def _clipped(self, parameters: Any) -> dict[int, Tensor]:
-        """The model's gradients that a call is about."""
-        if isinstance(parameters, Tensor):
-            parameters = [parameters]
-        elif not isinstance(parameters, list | tuple):
-            parameters = self._target.parameters  # Reading a generator would use it up.
-        numbers = map(self._target.parameter_number, parameters)
-        return self._target.gradients(number for number in numbers if number is not None)
+    def _clipped(self, parameters: Any) -> list[int]:
+        """The model's parameters that a call is about."""
+        target = self._target
+        if isinstance(parameters, Tensor | list | tuple):
+            return target.parameter_numbers(
+                [parameters] if isinstance(parameters, Tensor) else parameters
+            )
+        # Reading a generator would use it up.
+        return [*target.gradients(target.parameter_numbers(target.parameters))]
 
 
 def _named(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

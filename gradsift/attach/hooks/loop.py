@@ -54,7 +54,7 @@ class LoopHooks:
         closer: RunCloser,
     ) -> None:
         self.comm_timer = CommTimer(target, clock, lambda *wait: steps.current.waits.append(wait))
-        self._data_timer = DataWaitTimer(target, clock, self._look_for_changes)
+        self._data_timer = DataWaitTimer(target, clock, runner.counted(self._look_for_changes))
         self._target = target
         self._filter = PassFilter(target)
         self._clock = clock
@@ -82,7 +82,7 @@ class LoopHooks:
             for number, optimizer in enumerate(target.optimizers)
         ]
         self._backward_ending = target.error_handler.wrap(self._end_backward)
-        self._backward_listener = target.error_handler.wrap(self._begin_backward)
+        self._backward_listener = target.error_handler.wrap(runner.counted(self._begin_backward))
         BACKWARD.listen(self._backward_listener)
         self._scaler_listener = target.error_handler.wrap(mark_scaled)
         self._scaler_patches = patches.scaler_patches()

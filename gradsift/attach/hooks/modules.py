@@ -109,11 +109,14 @@ def _on_leave(module: nn.Module, args: Any, output: Any) -> None:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _tell_enter(module: nn.Module) -> None:
     told: list[ModuleListener] = []
+    listeners = None
     # One may start another, as when a run attaches at a script's first forward pass.
-    while listener := next((one for one in _listeners if one not in told), None):
-        told.append(listener)
-        if listener.enter is not None and _hears(listener, module):
-            listener.enter(module)
+    while listeners is not _listeners:
+        for listener in (listeners := _listeners):
+            if listener.enter is not None and listener not in told and listener in _listeners:
+                told.append(listener)
+                if _hears(listener, module):
+                    listener.enter(module)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

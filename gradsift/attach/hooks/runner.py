@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from gradsift.attach.compat import autograd
 from gradsift.attach.device.clock import Clock
@@ -13,6 +13,7 @@ from gradsift.attach.hooks.errors import HookErrorHandler, reraise_if_users
 from gradsift.attach.lifecycle.closer import RunCloser
 from gradsift.attach.lifecycle.step_counter import StepCounter
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
@@ -41,6 +42,19 @@ class HookRunner:
         self._closer = closer
         self._on_error = on_error
         self._on_capture = on_capture
+
+    def counted(self, hook: Callable[_P, _T]) -> Callable[_P, _T]:
+        """For a hook that does some of its work outside `call`: all of its time is overhead."""
+
+        def timed(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+            step, started = self._steps.current, time.perf_counter()
+            before = step.overhead_s
+            result = hook(*args, **kwargs)
+            if step is self._steps.current:
+                step.overhead_s = before + time.perf_counter() - started
+            return result
+
+        return timed
 
     def call(self, action: Callable[..., _T], *args: Any) -> _T | None:
         if self._closer.ended or os.getpid() != self._closer.pid:

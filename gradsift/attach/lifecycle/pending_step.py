@@ -60,10 +60,9 @@ class PendingStep:
     probes: list[Probe] = field(default_factory=list)
 
     def row(self, name: str, width: int) -> Row:
-        if name not in self.series:
-            self.series[name] = Row.empty(width)
-        self.series[name] = self.series[name].widened(width)
-        return self.series[name]
+        row = self.series.get(name)
+        row = self.series[name] = Row.empty(width) if row is None else row.widened(width)
+        return row
 
     def share(self, values: Values, *, counts: bool) -> Values:
         """The sum of these over the ranks on which they count, for a job to read."""

@@ -71,6 +71,8 @@ class Target:
         self.replicated = False
         #: The thread that last trained the model, or else the one that attached to it.
         self.thread = threading.get_ident()
+        #: Whether readers of the graph take the calls that `CallFolder` has marked as one node.
+        self.folded = False
         self.error_handler = HookErrorHandler()
         self._wrappers: list[nn.Module] = []
         self._modules: Numbering[nn.Module] = Numbering()
@@ -147,21 +149,27 @@ class Target:
     def parameter_number(self, tensor: Tensor) -> int | None:
         return self._parameters.present.get(id(self._gathered_copies.get(id(tensor), tensor)))
 
+    def parameter_numbers(self, tensors: Iterable[Tensor]) -> list[int]:
+        """Those of the tensors that are the model's parameters."""
+        if self._gathered_copies:
+            numbers = map(self.parameter_number, tensors)
+        else:
+            numbers = map(self._parameters.present.get, map(id, tensors))
+        return [number for number in numbers if number is not None]
+
     def held_by(self, optimizer: int) -> list[int]:
         """The model's parameters in one optimizer now: groups can be added during training."""
         groups = self.optimizers[optimizer].param_groups
-        numbers = (self.parameter_number(p) for group in groups for p in group["params"])
-        return [number for number in numbers if number is not None]
+        return [number for group in groups for number in self.parameter_numbers(group["params"])]
 
     def parameters_in(self, layers: Iterable[str]) -> set[int]:
         modules = (self.modules[self.module_names.index(layer)] for layer in layers)
-        numbers = (self.parameter_number(p) for module in modules for p in module.parameters())
-        return {number for number in numbers if number is not None}
+        return set(self.parameter_numbers(p for module in modules for p in module.parameters()))
 
     def gradients(self, numbers: Iterable[int]) -> dict[int, Tensor]:
         """The gradients that these parameters have now."""
-        found = ((number, self.parameters[number].grad) for number in numbers)
-        return {n: gradient for n, gradient in found if gradient is not None and gradient.numel()}
+        held = self.parameters
+        return {n: one for n in numbers if (one := held[n].grad) is not None and one.numel()}
 
     def gradient_scale(self, optimizer: int) -> Tensor | float:
         """What its gradients are still multiplied by: a fused optimizer unscales them itself."""

@@ -53,12 +53,15 @@ class ClipRecorder:
         self.forget()
 
     def _on_clip(self, clip: Clip) -> None:
-        size, limit = self._clock.keep(clip.size), self._clock.keep(clip.limit)
-        kept, norms = clip._replace(size=size, limit=limit, gradients={}), None
+        clock, numbers, norms = self._clock, clip.parameters, None
+        lags = clock.lags
+        size = clock.keep(clip.size) if lags else float(clip.size)
+        kept = Clip(size, clock.keep(clip.limit), clip.by_norm, numbers, clip.order)
         # Clipping by a finite norm only scales the gradients, which spares reading them twice.
-        if not self._target.sharded and (self._clock.lags or _factor(kept, float(size)) is None):
-            norms = tensors.norms([*clip.gradients.values()], self._clock, exact=False)
-        self._calls.append((kept, list(clip.gradients), norms))
+        if not self._target.sharded and (lags or _factor(kept, float(size)) is None):
+            gradients = self._target.gradients(numbers)
+            numbers, norms = [*gradients], tensors.norms([*gradients.values()], clock, exact=False)
+        self._calls.append((kept, numbers, norms))
         self._tell(kept)
 
     def _size(self, clip: Clip, pending: PendingStep) -> Callable[[], float]:

@@ -56,7 +56,8 @@ class _Reading:
     heads: list[tuple[Attention, Values]] = field(default_factory=list)
 
     def all_norms(self) -> Floats:
-        return np.concatenate([part() for part in self.norms])
+        parts = [part() for part in self.norms]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 class StatisticsCollector:
@@ -242,8 +243,9 @@ class StatisticsCollector:
         if found.defined is False:
             return
         row = pending.row(name, self._width)
-        row.values[numbers] = np.where(found.defined, found.values, np.nan)
-        row.measured[numbers] = found.defined
+        values, defined = found
+        row.values[numbers] = values if defined is True else np.where(defined, values, np.nan)
+        row.measured[numbers] = defined
 
 
 def _before_clipping(

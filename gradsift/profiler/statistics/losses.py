@@ -20,7 +20,11 @@ class LossRecorder:
 
     def on_backward(self, backward: Backward) -> None:
         if not autograd.in_backward() and (loss := backward.loss()) is not None:
-            self._latest = None if loss.is_meta else self._clock.fetch(shards.local(loss))
+            loss = shards.local(loss)
+            if loss.is_cpu:
+                self._latest = loss.item()
+            else:
+                self._latest = None if loss.is_meta else self._clock.fetch(loss)
 
     def add_to(self, pending: PendingStep) -> None:
         loss, self._latest = self._latest, None

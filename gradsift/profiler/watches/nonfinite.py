@@ -75,6 +75,8 @@ class NonFiniteWatch(Watch):
 
     def after_update(self, optimizer: int, pending: PendingStep) -> None:
         self._origins.updated.add(optimizer)
+        pending.overhead_s += self._recent.spent_s
+        self._recent.spent_s = 0.0
         if not self._done and not self._finite:
             # After all of the step's other jobs, which store the norms and the loss.
             pending.jobs.append(lambda done: done.jobs.append(self._judge))

@@ -23,6 +23,16 @@ from gradsift.store.writer.thinning import thin
 # Short, so that the writer's thread is soon free to handle a fork or a close.
 _LOCK_WAIT_S = 0.2
 _runs = schema.runs
+# Made once: building these would take a third of a commit's time.
+_IDENTIFIED = [_runs.c[name] == sa.bindparam(name) for name in ("started", "host", "pid")]
+# The row's lock waits out an earlier try that the server is still committing.
+_FIND = sa.select(_runs.c.id, _runs.c.commits).where(*_IDENTIFIED).with_for_update()
+_FIND_BY_ID = _FIND.where(_runs.c.id == sa.bindparam("id"))
+_RECORD = (
+    sa.update(_runs)
+    .where(_runs.c.id == sa.bindparam("run"))
+    .values(steps=_runs.c.steps + sa.bindparam("added"))
+)
 
 
 class RunHeader(NamedTuple):
@@ -109,12 +119,10 @@ class Committer:
         """The run's id, and how many of its commits the database has."""
         if not self.id and not self._unconfirmed:
             return None
-        # The row's lock waits out an earlier try that the server is still committing.
-        query = sa.select(_runs.c.id, _runs.c.commits).filter_by(**self._identity).with_for_update()
-        row = connection.execute(query.filter_by(id=self.id)).first()
+        row = connection.execute(_FIND_BY_ID, {**self._identity, "id": self.id}).first()
         # An insert whose answer was lost has left the run under an id that we never learnt.
         if row is None and self._unconfirmed:
-            row = connection.execute(query).first()
+            row = connection.execute(_FIND, self._identity).first()
         return (row.id, row.commits) if row else None
 
     def _insert(self, connection: sa.Connection, header: RunHeader) -> int:
@@ -162,10 +170,8 @@ class Committer:
     def _record_commit(
         self, connection: sa.Connection, run: int, steps: int, writer_ms: float
     ) -> None:
-        connection.execute(
-            sa.update(_runs).where(_runs.c.id == run).values(steps=_runs.c.steps + steps),
-            {"commits": self._commits + 1, "heartbeat": time.time(), "writer_ms": writer_ms},
-        )
+        values = {"commits": self._commits + 1, "heartbeat": time.time(), "writer_ms": writer_ms}
+        connection.execute(_RECORD, {"run": run, "added": steps, **values})
 
 
 def _replace_document(connection: sa.Connection, run: int, name: str, body: str) -> None:

@@ -34,7 +34,8 @@ def test_meta_and_fake_tensors_have_no_data():
 
 @uses("_foreach_norm")
 def test_many_norms_in_a_wider_type():
-    found = tensors.foreach_norm([torch.tensor([3.0, 4.0]), torch.ones(4)], torch.float64)
+    parts = [torch.tensor([3.0, 4.0]), torch.ones(4)]
+    found = torch.stack(tensors.foreach_norm(parts, torch.float64))
     assert (found.tolist(), found.dtype) == ([5, 2], torch.float64)
 
 

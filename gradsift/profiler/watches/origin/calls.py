@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import threading
+import time
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -66,6 +67,8 @@ class RecentCalls:
         self.calls: deque[KeptCall] = deque()
         #: Whether a call since the last update was left out.
         self.incomplete = False
+        #: The time that keeping calls has taken, for its owner to count and reset.
+        self.spent_s = 0.0
         self._target = target
         self._clock = clock
         self._on = False
@@ -114,6 +117,7 @@ class RecentCalls:
         return threading.get_ident() == self._target.thread and not autograd.in_backward()
 
     def _begin(self, function: Any, args: Any, kwargs: Any) -> KeptCall | None:
+        started = time.perf_counter()
         self._listener.stop()
         if not torch.is_grad_enabled() or self._clock.capturing:
             return None
@@ -156,9 +160,11 @@ class RecentCalls:
             self.calls.popleft()
             self.incomplete = True
         self.calls.append(kept)
+        self.spent_s += time.perf_counter() - started
         return kept
 
     def _after_call(self, kept: KeptCall | None, result: Any) -> None:
+        started = time.perf_counter()
         if kept is not None:
             kept.call.stop = autograd.next_sequence_number()
             outputs = outputs_of(result)
@@ -169,3 +175,5 @@ class RecentCalls:
                 ]
         if self._on:
             self._listener.start()
+        if kept is not None:  # Evaluation is no part of a step.
+            self.spent_s += time.perf_counter() - started
