@@ -28,7 +28,7 @@ STEPS = 90
 #: These say where time goes, which every run has to say. All others say that something is wrong.
 ABOUT_TIME = {
     *("costly_backward", "input_bound", "host_bound", "slow_optimizer", "page_faults"),
-    "idle_branches",
+    *("idle_branches", "padding"),
 }
 
 

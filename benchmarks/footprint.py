@@ -113,7 +113,7 @@ def next_token_loss(logits, ids):
 
 HARD_LOOPS = {"accumulating": accumulating, "long_gru": long_gru, "distilgpt2": distilgpt2}
 #: What a standard profile does in its first steps.
-FIRST_STEPS = ("structure", "kernels", "timings", "probe")
+FIRST_STEPS = {"structure": 0, "kernels": 6, "timings": 2, "probe": 3}
 
 
 def worst_steps(loop, db):
@@ -136,7 +136,8 @@ def worst_steps(loop, db):
 
     seconds, peaks = zip(*[step() for _ in range(4)][1:], strict=True)
     with gradsift.profile(model, optimizer, db=db):
-        watched = [step() for _ in FIRST_STEPS]
+        steps = [step() for _ in range(1 + max(FIRST_STEPS.values()))]
+    watched = [steps[number] for number in FIRST_STEPS.values()]
     return statistics.median(seconds), [(took, peak - max(peaks)) for took, peak in watched]
 
 

@@ -12,9 +12,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
+import torch
 from tasks.watchers import BARE, OURS, PEERS, WATCHERS
+from tasks.workloads import DEMOS, WORKLOADS
+
+from gradsift.demo.workload import keep_freed_memory
+from gradsift.store import read_run
 
 TURN = 5
 BLOCKS = 5
@@ -22,11 +28,6 @@ BLOCKS = 5
 
 def work(workload, watcher, steps):
     """The child's side: answer each line on stdin with the seconds that a turn took."""
-    import torch
-    from tasks.workloads import WORKLOADS
-
-    from gradsift.demo.workload import keep_freed_memory
-
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     keep_freed_memory()
@@ -34,7 +35,7 @@ def work(workload, watcher, steps):
     torch.manual_seed(0)
     # Imports and the first steps' set-up are the same for a run of any length.
     importlib.import_module("gradsift.profiler")
-    training = WORKLOADS[workload]()
+    training = DEMOS[workload][0]() if workload in DEMOS else WORKLOADS[workload]()
     for _ in range(3):
         training.step()
     started = time.perf_counter()
@@ -51,12 +52,13 @@ def work(workload, watcher, steps):
 
 class Child:
     def __init__(self, workload, watcher, steps, folder):
+        self.folder = Path(tempfile.mkdtemp(dir=folder))
         self.process = subprocess.Popen(
             [sys.executable, __file__, "--steps", str(steps), "--child", workload, watcher],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            cwd=tempfile.mkdtemp(dir=folder),
+            cwd=self.folder,
             start_new_session=True,
         )
         self.turns = steps // TURN
@@ -71,6 +73,13 @@ class Child:
     def end(self):
         os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+
+    def reported_s(self):
+        """What a profile says that it cost. Its own ratio would count its stops as steps."""
+        if not (db := self.folder / "gradsift.db").exists():
+            return None
+        data = read_run(db)
+        return (sum(step.overhead_ms for step in data.steps) + data.info.writer_ms) / 1e3
 
     def _answer(self):
         seconds = float(self.process.stdout.readline())
@@ -92,6 +101,7 @@ def measure(workload, lengths):
         finally:
             for child in children.values():
                 child.end()
+        reported = {watcher: child.reported_s() for watcher, child in children.items()}
     plain = np.array(children.pop(BARE).seconds)
     print(f"\n{workload}: a bare step takes {1e3 * plain.mean() / TURN:.1f} ms")
     for watcher, child in children.items():
@@ -102,13 +112,17 @@ def measure(workload, lengths):
             a.sum() / b.sum()
             for a, b in zip(*(np.array_split(x, BLOCKS) for x in (theirs, same)), strict=True)
         ]
-        print(f"  {watcher:24} {ratio:.3f} ({min(blocks):.2f}–{max(blocks):.2f})", flush=True)
+        spread = f"({min(blocks):.2f}–{max(blocks):.2f})"
+        if reported[watcher] is not None:
+            spread += f", by its own report {1 + reported[watcher] / same.sum():.3f}"
+        print(f"  {watcher:24} {ratio:.3f} {spread}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["resnet20", "gpt", "mlp"])
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("workloads", nargs="*", default=[*WORKLOADS, *DEMOS])
+    parser.add_argument("--steps", type=int, default=1000, help="A demo has its own number.")
+    parser.add_argument("--ours", nargs="+", choices=OURS, default=[*OURS])
     parser.add_argument(
         "--peer-steps", type=int, default=50, help="They cost the same at every step."
     )
@@ -118,10 +132,11 @@ def main():
         work(*options.child, options.steps)
         return
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    lengths = dict.fromkeys([BARE, *OURS], options.steps)
-    if options.peer_steps:
-        lengths |= dict.fromkeys(PEERS, min(options.steps, options.peer_steps))
     for workload in options.workloads:
+        steps = DEMOS[workload][1] if workload in DEMOS else options.steps
+        lengths = dict.fromkeys([BARE, *options.ours], steps)
+        if options.peer_steps and workload not in DEMOS:
+            lengths |= dict.fromkeys(PEERS, min(steps, options.peer_steps))
         measure(workload, lengths)
 
 

@@ -1,11 +1,13 @@
 """The models whose profiling cost is measured. Batches are drawn from a fixed, learnable set."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from gradsift.demo.text import python_reference
-from gradsift.demo.workload import Recipe, Training
+from gradsift.demo.workload import RECIPES, Recipe, Training
 
 
 class Block(nn.Module):
@@ -69,4 +71,14 @@ def mlp():
     return Classifier(model, torch.optim.AdamW(model.parameters(), 1e-4, fused=True), (784,))
 
 
+def demo(name):
+    recipe = RECIPES[name][0]
+    return Training(recipe, python_reference(), recipe.steps)
+
+
 WORKLOADS = {"resnet20": resnet20, "gpt": gpt, "mlp": mlp}
+#: The profile that `gradsift demo` makes of each of its workloads, and that profile's steps.
+DEMOS = {
+    title: (functools.partial(demo, name), RECIPES[name][0].profiled_steps)
+    for title, name in (("demo", "gpt"), ("gru-demo", "gru"))
+}
