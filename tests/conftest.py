@@ -13,6 +13,7 @@ from torch.nn.modules import module as torch_module
 import gradsift
 from gradsift.advisor.cost.reliability import UNRELIABLE
 from gradsift.attach.compat import kineto, patches
+from gradsift.profiler import budget
 from tests import zoo
 from tests.forking import fork_server
 from tests.timings import store_as_a_real_run
@@ -20,6 +21,8 @@ from tests.timings import store_as_a_real_run
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# Or the machine's speed would decide which probes and traces a profile makes.
+budget._UNNOTICED_MS = float("inf")
 # Child processes too: threads that wait for a core that another test holds are many times slower.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("GRADSIFT_DB", None)

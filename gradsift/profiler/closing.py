@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 
 from gradsift import advisor
+from gradsift.attach.graph.garbage import collector_paused
 from gradsift.attach.hooks.errors import reraise_if_users
 from gradsift.errors import say, warn
 from gradsift.records import DETAILED_STEPS, Finding
@@ -24,7 +25,8 @@ def print_summary(
         if steps > DETAILED_STEPS and steps * parameters > _MOST_SUMMED_UP and not always_read:
             say(f"{said} For its findings and advice, run: gradsift report {where}")
         else:
-            report = advisor.report(read_run(writer.path, writer.id))
+            with collector_paused():
+                report = advisor.report(read_run(writer.path, writer.id))
             findings = report.findings
             kinds = [finding.kind for finding in findings if finding.severity != "info"]
             say(f"{said} Look at these findings: {', '.join(kinds)}." if kinds else said)

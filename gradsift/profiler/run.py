@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from gradsift.attach.compat import autograd, shards
 from gradsift.attach.distributed.channel import RankChannel
+from gradsift.attach.graph.folds import CallFolder
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.hooks.clipping import Clip
 from gradsift.attach.lifecycle.opening import AnyWriter, open_run
@@ -22,7 +23,7 @@ from gradsift.profiler.idle import IdleRun
 from gradsift.profiler.machine import PageFaultCounter, unfused
 from gradsift.profiler.plan import Detail, Plan
 from gradsift.profiler.probes.probed_step import ProbedStep
-from gradsift.profiler.probes.sweeps import SweepLimit
+from gradsift.profiler.probes.sweeps import ProbeHistory
 from gradsift.profiler.statistics.clipping import ClipRecorder
 from gradsift.profiler.statistics.collector import StatisticsCollector
 from gradsift.profiler.statistics.losses import LossRecorder
@@ -127,14 +128,17 @@ class ProfileRun(Run):
         self._probes = probes
         self._full = detail == "full"
         self._probed: ProbedStep | None = None
-        self._sweep_limit = SweepLimit()
+        self._probe_history = ProbeHistory()
+        self._folder = CallFolder(target)
         self._broke = False
         self._described = False
         self._changes = 0
         # Whether the model has changed in the current step.
         self._changed = False
         self._statistics = StatisticsCollector(target, self._clock, channel, exact=self._full)
-        self._tracer = StepTracer(target, self._clock, writer, probes=probes and detail != "light")
+        self._tracer = StepTracer(
+            target, self._clock, writer, self._plan, probes=probes and detail != "light"
+        )
         self._faults = PageFaultCounter()
         self._derivatives = DerivativeWatch(target.error_handler, lambda: self._runner.depth > 0)
         self._described_derivatives = False
@@ -167,16 +171,24 @@ class ProfileRun(Run):
             return
         for watch in self._watches:
             watch.begin_step(step)
-        self._tracer.begin(self._plan.tracing(step))
-        self._tracer.look_ahead(self._plan.tracing(step + 1))
-        self._loop.comm_timer.timeline = self._tracer.timeline
-        seen = self._tracer.possible and not self._target.compiled
-        if self._probes and self._plan.probes(step) and seen:
-            model = self._tracer.model or self._target.describe()
-            if model.recurrent or model.joins != ():
-                self._probed = ProbedStep(
-                    self._target, self._clock, model, self._sweep_limit, full=self._full
-                )
+        plan, tracer = self._plan, self._tracer
+        tracer.begin(tracing := plan.tracing(step))
+        tracer.look_ahead(plan.tracing(step + 1))
+        self._loop.comm_timer.timeline = tracer.timeline
+        probes = self._probes and plan.probes(step)
+        reads_graph = probes or tracing is not None or plan.reads_activations(step)
+        if not reads_graph or not tracer.possible or self._target.compiled:
+            self._folder.fold(())
+            return
+        model = tracer.model or self._target.describe()
+        self._folder.fold(() if tracer.needs_every_node else model.recurrent)
+        # Only a recurrent layer's later probes decide what is recommended.
+        history = self._probe_history
+        affordable = plan.budget.affords(history.probe_ms * plan.probes_left(step))
+        if probes and (model.recurrent or (model.joins != () and affordable)):
+            self._probed = ProbedStep(
+                self._target, self._clock, model, history, plan.budget, full=self._full
+            )
 
     def _trace_from_second_step(self) -> None:
         """For a profile that has just started, after its first step's forward pass."""
@@ -196,6 +208,8 @@ class ProfileRun(Run):
         if self._probed is not None:
             self._probed.remove()
             self._probed = None
+        self._probe_history.probe_ms = self._probe_history.timing_ms = 0.0
+        self._folder.fold(())
         if self._changes > _MOST_CHANGES and self._tracer.possible:
             self._tracer.give_up(f"the model has changed more than {_MOST_CHANGES} times")
         # Part of this step may have passed, so the traces start with the next.
@@ -307,6 +321,7 @@ class ProfileRun(Run):
 
     def _detach(self) -> None:
         self._tracer.remove()
+        self._folder.fold(())
         self._clips.remove()
         self._derivatives.remove()
         for watch in self._watches:

@@ -22,7 +22,7 @@ def test_ordinary_steps_do_not_synchronize():
     with gradsift.profile(model, optimizer) as run:
         try:
             for step in range(42):
-                torch.cuda.set_sync_debug_mode("error" if step > 3 else "default")
+                torch.cuda.set_sync_debug_mode("error" if step > 6 else "default")
                 optimizer.zero_grad()
                 loss = model(x).square().mean()
                 scaler.scale(loss).backward()
@@ -39,7 +39,7 @@ def test_kernels_have_layers_and_the_users_profiler_still_works(moved):
     model = case.new()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     with gradsift.profile(model, optimizer):
-        zoo.train(case, model, optimizer, 4)
+        zoo.train(case, model, optimizer, 7)
     assert os.environ.get("TEARDOWN_CUPTI") == before.get("TEARDOWN_CUPTI")
     if why := cupti.why_not_to_attach():
         pytest.skip(why)

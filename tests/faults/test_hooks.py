@@ -24,14 +24,14 @@ STEPS = 5
 DISPATCH = {
     "HookErrorHandler.wrap.<locals>.wrapped",
     "FunctionPatch._wrap.<locals>.wrapper",
-    "FunctionPatch._wrap.<locals>.tell",
+    *("FunctionPatch._wrap.<locals>.tell", "_end"),
     "UpdateHooks._watch.<locals>.watched",
     "after_forward.<locals>.forward_and_tell",
     "Run.log",
     *("_on_enter", "_on_leave", "_tell_enter", "_tell_leave", "_hears"),
     *("CompiledCalls._on_entry", "in_extra_pass", "in_another_threads_pass"),
     *("RecurrenceMode.__torch_function__", "RecurrenceWatch._call", "ProbedStep._on_call"),
-    "Recurrence.native",
+    *("CallFolder._on_call", "Recurrence.native"),
 }
 
 

@@ -114,7 +114,9 @@ def test_profiles_in_threads_are_right_and_change_nothing(way):
         assert len(data.probes) == 1
         assert {step.clipped for step in data.steps} == {False if job.clips else None}
         products = [one for one in data.kernels if (one.layer, one.kernel) == ("last", "aten::mm")]
-        assert [one.calls for one in products] == [2]
+        assert (
+            [one.calls for one in products] == [2] * len({one.step for one in data.kernels}) != []
+        )
 
 
 @pytest.mark.parametrize("way", WAYS, ids=IDS)

@@ -8,7 +8,7 @@ import functools
 import gc
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ SOFTMAX_BACKWARD, LOG_SOFTMAX_BACKWARD = "_softmax_backward_data", "_log_softmax
 #: Held while a run has the profiler on. There is one for the process, and a second start crashes.
 IN_USE = threading.Lock()
 
+_CONVOLUTION = "aten::convolution_backward"
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
 _DTYPES = {
     "float": torch.float32,
@@ -85,33 +86,45 @@ class Event(NamedTuple):
     scalars: Sequence[Any] = ()
 
 
-def profiler_events(profiler: Any) -> list[Event]:
-    """A finished profiler's raw events. Its public `events()` takes twenty times as long."""
-    strides = _convolution_strides(profiler.kineto_results)
-    return [
-        Event(
-            event.name(),
-            event.correlation_id(),
-            event.linked_correlation_id(),
-            event.device_type() == torch.autograd.DeviceType.CPU,  # type: ignore[attr-defined]
-            event.start_thread_id(),
-            event.start_ns(),
-            event.end_ns(),
-            event.sequence_nr(),
-            event.shapes(),
-            strides.get(event.correlation_id(), ()),
-            [_DTYPES.get(name) for name in event.dtypes()],
-            event.concrete_inputs(),
+def profiler_events(
+    profiler: Any, needs_arguments: Callable[[str], bool] = lambda name: True
+) -> list[Event]:
+    """A finished profiler's raw events. Its public `events()` takes twenty times as long.
+
+    An event's arguments take longer to read than all the rest, so only some kinds have them.
+    """
+    results, cpu = profiler.kineto_results, torch.autograd.DeviceType.CPU  # type: ignore[attr-defined]
+    events, strides = [], None
+    for event in results.events():
+        name, number = event.name(), event.correlation_id()
+        arguments: tuple[Any, ...] = ()
+        if needs_arguments(name):
+            if strides is None and name == _CONVOLUTION:
+                strides = _convolution_strides(results)
+            dtypes = [_DTYPES.get(dtype) for dtype in event.dtypes()]
+            own = (strides or {}).get(number, ())
+            arguments = event.shapes(), own, dtypes, event.concrete_inputs()
+        events.append(
+            Event(
+                name,
+                number,
+                event.linked_correlation_id(),
+                event.device_type() == cpu,
+                event.start_thread_id(),
+                event.start_ns(),
+                event.end_ns(),
+                event.sequence_nr(),
+                *arguments,
+            )
         )
-        for event in profiler.kineto_results.events()
-    ]
+    return events
 
 
 def _convolution_strides(results: Any) -> dict[int, list[Any]]:
     """By the event's id. Only new releases have them in the flat list of events too."""
     strides, events = {}, results.experimental_event_tree()
     for event in events:
-        if event.name == "aten::convolution_backward":
+        if event.name == _CONVOLUTION:
             given = event.extra_fields.inputs
             strides[event.correlation_id] = [getattr(one, "strides", []) for one in given]
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 ADD = "AddBackward0"
@@ -16,6 +17,8 @@ PRODUCT_SLOTS = {
     "BmmBackward0": (1, 0),
     CONVOLUTION: (0, 1),
 }
+#: Our own name for a recurrent call whose nodes are taken as one.
+FOLDED = "FoldedRnnBackward"
 RELU = "ReluBackward0"
 #: The ranges of the functions that saturate. Like a ReLU's, their nodes save only the result.
 BOUNDED = {"TanhBackward0": (-1.0, 1.0), "SigmoidBackward0": (0.0, 1.0)}
@@ -49,6 +52,7 @@ _ROW_NORM = re.compile(r"(NativeLayerNorm|FusedRmsNorm)Backward0")
 _KEEPS_FACTOR = re.compile(r"(Add|Sub|Mul|Div|Neg|Sum|Mean|ToCopy|Stack|View|Squeeze)Backward")
 
 
+@functools.cache
 def is_heavy(name: str) -> bool:
     """Whether it is a matrix product, a convolution, attention or a fused recurrent layer."""
     return _HEAVY.match(name) is not None

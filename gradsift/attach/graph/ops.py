@@ -5,7 +5,6 @@ from __future__ import annotations
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch import Tensor
 from gradsift.attach.compat import autograd, node_names
 from gradsift.attach.compat.optimizers import loss_scale
 from gradsift.attach.compat.tensors import tensors_in
+from gradsift.attach.graph.folds import folded_inputs
 from gradsift.attach.model.target import Target
 
 
@@ -56,8 +56,7 @@ class Backward(NamedTuple):
         return loss / scale.masked_fill(scale == 0, 1).to(loss.device)
 
 
-@dataclass(frozen=True)
-class Op:
+class Op(NamedTuple):
     """One autograd node as plain data, which keeps no tensor alive."""
 
     name: str
@@ -65,31 +64,42 @@ class Op:
     sequence: int | None
     #: For each forward argument, the op that gets its gradient, or None if it needs none.
     slots: tuple[int | None, ...]
+    #: The slots that are not None.
+    inputs: tuple[int, ...]
     parameter: int | None
     #: A Python autograd function, which may run a backward pass of its own.
     custom: bool
 
     @property
-    def inputs(self) -> list[int]:
-        return [op for op in self.slots if op is not None]
+    def folded(self) -> bool:
+        """It stands for all the nodes of a recurrent call, and its slots are not its own node's."""
+        return self.name == node_names.FOLDED
 
     @property
     def heavy(self) -> bool:
         return node_names.is_heavy(self.name)
 
 
-def walk(roots: list[Tensor], target: Target, offset: int = 0) -> tuple[list[Op], list[Any]]:
+def walk(
+    roots: list[Tensor], target: Target, offset: int = 0, *, unfold: bool = False
+) -> tuple[list[Op], list[Any]]:
     """The ops, latest first and each before its inputs, with their live autograd nodes.
 
     The nodes keep activations alive: let go of them when the pass ends. `offset` is added to their
     sequence numbers.
     """
     edges: dict[Any, list[Any]] = {}
+    folded: set[Any] = set()
+    folds = target.folded and not unfold
     pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
     while pending:
         node = pending.pop()
         if node not in edges:
-            edges[node] = [below for below, _ in node.next_functions]
+            if folds and (inputs := folded_inputs(node)) is not None:
+                folded.add(node)
+                edges[node] = inputs
+            else:
+                edges[node] = [below for below, _ in node.next_functions]
             pending += [below for below in edges[node] if below is not None]
 
     target.refresh_gathered_copies()
@@ -105,7 +115,7 @@ def walk(roots: list[Tensor], target: Target, offset: int = 0) -> tuple[list[Op]
         else (0, -autograd.sequence_number(node), found)
         for found, node in enumerate(edges)
     }
-    waiting = Counter(below for inputs in edges.values() for below in inputs)
+    waiting = Counter(below for slots in edges.values() for below in slots)
     ready = [(rank[node], node) for node in edges if not waiting[node]]
     heapq.heapify(ready)
     order: dict[Any, int] = {}
@@ -117,26 +127,30 @@ def walk(roots: list[Tensor], target: Target, offset: int = 0) -> tuple[list[Op]
             if below is not None and not waiting[below]:
                 heapq.heappush(ready, (rank[below], below))
 
-    ops = [
-        Op(
-            name=node.name(),
-            sequence=None if node in leaves else offset - rank[node][1],
-            slots=tuple(order.get(below) for below in edges[node]),
-            parameter=leaves.get(node),
-            custom=autograd.is_custom_function(node),
+    ops = []
+    for node in order:
+        slots = tuple(map(order.get, edges[node]))
+        ops.append(
+            Op(
+                node_names.FOLDED if node in folded else node.name(),
+                None if node in leaves else offset - rank[node][1],
+                slots,
+                tuple([below for below in slots if below is not None]),
+                leaves.get(node),
+                autograd.is_custom_function(node),
+            )
         )
-        for node in order
-    ]
     return ops, list(order)
 
 
-def nodes_behind(roots: Iterable[Tensor]) -> Iterator[Any]:
+def nodes_behind(roots: Iterable[Tensor], *, folded: bool = False) -> Iterator[Any]:
     """Each node of the roots' graph once, nearest first. It reads no further than it is asked."""
     nodes: list[Any] = [*dict.fromkeys(root.grad_fn for root in roots if root.grad_fn is not None)]
     seen: set[Any] = {None, *nodes}
     for node in nodes:
         yield node
-        for below, _ in node.next_functions:
+        inputs = folded_inputs(node) if folded else None
+        for below in inputs or [below for below, _ in node.next_functions]:
             if below not in seen:
                 seen.add(below)
                 nodes.append(below)

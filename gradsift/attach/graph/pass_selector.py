@@ -69,7 +69,7 @@ class PassSelector:
         """The parameters that a pass reaches, and its nodes. It stops past the limit."""
         self._target.refresh_gathered_copies()
         parameters, count = set(), 0
-        for count, node in enumerate(nodes_behind(roots), 1):
+        for count, node in enumerate(nodes_behind(roots, folded=self._target.folded), 1):
             if count > self.most_nodes:
                 break
             if autograd.is_accumulator(node):

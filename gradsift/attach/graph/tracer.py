@@ -81,7 +81,20 @@ class GraphTracer:
         """Read the pass's graph. The caller releases the pass when it ends."""
         if not self.calls.calls:
             return None
-        ops, nodes = walk(roots, self._target, self.calls.offset())
+        seen = self._read(roots, unfold=False)
+        # A residual connection's edges are hooked on the very nodes that a fold leaves out.
+        if (seen.possible_joins or seen.possible_residuals) and any(op.folded for op in seen.ops):
+            seen = self._read(roots, unfold=True)
+        joins, residuals = seen.possible_joins, seen.possible_residuals
+        for op in {*(join.op for join in joins), *(residual.join for residual in residuals)}:
+            if seen.ops[op].name == node_names.IN_PLACE:
+                confirm = self._target.error_handler.wrap(_confirmer(seen, op, self._clock))
+                seen.handles.append(seen.nodes[op].register_hook(confirm))
+        self.passes.append(seen)
+        return seen
+
+    def _read(self, roots: list[Tensor], *, unfold: bool) -> Pass:
+        ops, nodes = walk(roots, self._target, self.calls.offset(), unfold=unfold)
 
         def may_join(op: int) -> bool:
             # Losses are summed as scalars, and a recurrent layer's gates only look like joins.
@@ -90,13 +103,7 @@ class GraphTracer:
             return not recurrent and not autograd.yields_scalar(nodes[op])
 
         joins, residuals = find_residuals(ops, self.calls.calls, self._layers, may_join)
-        seen = Pass(ops, joins, residuals, autograd.in_backward(), nodes, _top_scalars(ops, nodes))
-        for op in {*(join.op for join in joins), *(residual.join for residual in residuals)}:
-            if ops[op].name == node_names.IN_PLACE:
-                confirm = self._target.error_handler.wrap(_confirmer(seen, op, self._clock))
-                seen.handles.append(nodes[op].register_hook(confirm))
-        self.passes.append(seen)
-        return seen
+        return Pass(ops, joins, residuals, autograd.in_backward(), nodes, _top_scalars(ops, nodes))
 
     def name_of(self, seen: Pass, join: Join) -> str:
         """That of the module that ends its branch, or else of the one that was running there."""
@@ -115,7 +122,7 @@ class GraphTracer:
         """
         parameters = set()
         for seen in self.passes if self.reentrant else ():
-            upstream = set()
+            upstream: set[int] = set()
             for index, op in enumerate(seen.ops):
                 if op.custom or index in upstream:
                     upstream.update(op.inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from gradsift.attach.compat.kineto import (
@@ -37,8 +38,18 @@ _ELEMENTWISE = {
 }
 
 
+@functools.cache
+def is_counted(operator: str) -> bool:
+    """Whether `work` knows this kind of operator."""
+    name = operator.removeprefix("aten::")
+    known = {*_MATRIX_PRODUCTS, *_ELEMENTWISE, "convolution_backward", "sum", "copy_"}
+    return name in known or is_attention_backward(name)
+
+
 def work(event: Event) -> tuple[float, float] | None:
     """FLOPs, and the bytes of reading each argument and writing each result once."""
+    if not event.dtypes:
+        return None
     name, shapes = event.name.removeprefix("aten::"), event.shapes
     tensors = [(math.prod(s), d.itemsize) for s, d in zip(shapes, event.dtypes, strict=False) if d]
     if not tensors:

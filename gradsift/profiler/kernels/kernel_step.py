@@ -19,14 +19,16 @@ from gradsift.attach.compat.cuda import cupti
 from gradsift.attach.compat.kineto import NODE_PREFIX, Event
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.graph.calls import ModuleCalls
+from gradsift.attach.graph.garbage import collector_paused
 from gradsift.attach.graph.pass_selector import PassSelector
 from gradsift.attach.model.target import Target
-from gradsift.profiler.kernels.flops import work
+from gradsift.profiler.kernels.flops import is_counted, work
 from gradsift.profiler.timing import products
 from gradsift.records import Kernel
 
 # Torch's profiler records about ten events for each node, with their shapes.
 MOST_NODES = 10_000
+_MS_FOR_A_NODE = 0.15
 
 
 @dataclass
@@ -112,9 +114,11 @@ def why_no_kernels(device: torch.device) -> str | None:
 class KernelStep:
     """Runs torch's profiler during one step's backward passes, and groups the kernels by layer."""
 
-    def __init__(self, target: Target, clock: Clock) -> None:
+    def __init__(self, target: Target, clock: Clock, most_ms: float) -> None:
         self.calls = ModuleCalls(target)
-        self.selector = PassSelector(target, MOST_NODES)
+        self.selector = PassSelector(target, int(min(MOST_NODES, most_ms / _MS_FOR_A_NODE)))
+        #: Whether its time, rather than its memory, limits the passes that it traces.
+        self.short_of_time = self.selector.most_nodes < MOST_NODES
         #: The user's own profiler was in use, so ours did not start.
         self.stood_aside = False
         #: A run in another thread had the profiler, so this step has no kernels.
@@ -217,6 +221,8 @@ class KernelStep:
         return profiler
 
     def _collect(self) -> None:
-        for operator in operators(kineto.profiler_events(self._stop()), self._on_cuda):
+        with collector_paused():
+            found = operators(kineto.profiler_events(self._stop(), is_counted), self._on_cuda)
+        for operator in found:
             operator.traced_pass = len(self.selector.weights) - 1
             self._operators.append(operator)

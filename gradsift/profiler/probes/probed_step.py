@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 from collections.abc import Collection
 
 import torch
@@ -24,9 +25,10 @@ from gradsift.highway.agreement import COMPARED
 from gradsift.highway.depth import ResidualChain
 from gradsift.highway.passes import Passes
 from gradsift.highway.replay import RecordedCall, observe
+from gradsift.profiler.budget import Budget
 from gradsift.profiler.probes import safety
 from gradsift.profiler.probes.recurrent_timing import time_recurrent_calls
-from gradsift.profiler.probes.sweeps import SweepLimit, Sweeps
+from gradsift.profiler.probes.sweeps import ProbeHistory, Sweeps
 from gradsift.records import Model, Probe, label
 
 # A decoder that is called once for each token has nothing to run in parallel.
@@ -40,9 +42,17 @@ class ProbedStep:
     """Watches one step's forward passes, and probes the first backward pass that allows it."""
 
     def __init__(
-        self, target: Target, clock: Clock, model: Model, limit: SweepLimit, *, full: bool
+        self,
+        target: Target,
+        clock: Clock,
+        model: Model,
+        history: ProbeHistory,
+        budget: Budget,
+        *,
+        full: bool,
     ) -> None:
-        self._limit = limit
+        self._history = history
+        self._budget = budget
         self._selector = PassSelector(target, MOST_NODES)
         self._target = target
         self._clock = clock
@@ -70,6 +80,7 @@ class ProbedStep:
         self._graph_tracer.calls.on_backward(traced=traced)
         if not traced or (seen := self._graph_tracer.add_pass(backward.roots)) is None:
             return
+        started = time.perf_counter()
         try:
             self._probe = self._measure(Passes(backward, seen), calls)
         except Exception as error:  # Out of memory, most likely. The graph is still whole.
@@ -79,6 +90,7 @@ class ProbedStep:
         finally:
             seen.release()
         if self._probe is not None:
+            self._history.probe_ms = 1e3 * (time.perf_counter() - started)
             self.remove()
 
     def end(self, pending: PendingStep) -> str | None:
@@ -87,7 +99,7 @@ class ProbedStep:
         pending.columns["traced"] = True
         if self._probe is not None:
             pending.probes.append(self._probe)
-            if (k := self._limit.ended_at) is None:
+            if (k := self._history.ended_at) is None:
                 return None
             return (
                 f"The Highway-BP probe stopped at k = {k}, to limit its time and memory. "
@@ -127,7 +139,8 @@ class ProbedStep:
             return None
 
         recurrent = self._target.parameters_in({one.layer for one in calls})
-        sweeps = Sweeps(self._clock, self._model.columns_by_layer(), self._limit, full=self._full)
+        layers, history = self._model.columns_by_layer(), self._history
+        sweeps = Sweeps(self._clock, layers, history, self._budget, full=self._full)
         with passes.unseen(self._activations):
             if calls and self._size(recurrent) >= self._size(chain.in_branches - recurrent):
                 probe = sweeps.through_time(passes, calls, recurrent)
@@ -136,8 +149,12 @@ class ProbedStep:
         if probe is None:
             self._why = "the gradient was zero or not finite"
             return None
-        deepest = max(level.k or 0 for level in probe.levels)
-        return dataclasses.replace(probe, races=time_recurrent_calls(calls, deepest, self._clock))
+        if not calls or not self._budget.affords(history.timing_ms):
+            return probe
+        started, deepest = time.perf_counter(), max(level.k or 0 for level in probe.levels)
+        timings = time_recurrent_calls(calls, deepest, self._clock)
+        history.timing_ms = 1e3 * (time.perf_counter() - started)
+        return dataclasses.replace(probe, races=timings)
 
     def _size(self, parameters: Collection[int]) -> int:
         return sum(self._target.parameters[number].numel() for number in parameters)

@@ -51,6 +51,8 @@ def _round(one: RecordedCall, k: int, clock: Clock) -> Callable[[], list[float]]
     for setting.level in (Level(), Level(0), Level(k)):
         ours.append(clock.stopwatch(lambda: torch.autograd.grad(outputs[0], leaves, seed, True))[1])
 
+    outputs = ()  # Or both graphs would be in memory at once.
+
     def native() -> None:
         with one.as_called():
             output = call.native()[0]

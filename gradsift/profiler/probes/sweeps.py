@@ -6,6 +6,7 @@ import dataclasses
 import time
 from collections.abc import Collection, Mapping, Sequence
 
+from gradsift.advisor.recommendation.highway import MIN_COSINE
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.device.stamp import Stamp
 from gradsift.highway.agreement import Agreement, GammaSums
@@ -13,6 +14,7 @@ from gradsift.highway.depth import ResidualChain
 from gradsift.highway.passes import Passes
 from gradsift.highway.replay import RecordedCall, Replay
 from gradsift.highway.sweep import Sweep
+from gradsift.profiler.budget import Budget
 from gradsift.profiler.probes.sampled_passes import SampledPasses
 from gradsift.records import Level, PassTimes, Probe
 
@@ -29,27 +31,37 @@ _LEAST, _SHORT = 3, 6
 _MOST_SECONDS, _MOST_BYTES = 3.0, 256 << 20
 # Besides one for each level: the true gradient, the part above the joins, and three being compared.
 _OTHER_SAMPLES = 5
+_SHARE_OF_BUDGET = 0.2
 
 
 @dataclasses.dataclass
-class SweepLimit:
-    """How many values of k a profile's sweeps may try. The first sweep sets it, by its own pace.
+class ProbeHistory:
+    """What a profile's probes share."""
 
-    All sweeps share it, so that their results can be compared.
-    """
-
+    #: How many values of k a sweep may try. The first sets it, by its own pace, so that the
+    #: sweeps' results can be compared.
     levels: int | None = None
     #: The k at which it last ended a sweep.
     ended_at: int | None = None
+    #: What the latest probe took, and the latest timing of the recurrent calls within one.
+    probe_ms: float = 0.0
+    timing_ms: float = 0.0
 
 
 class Sweeps:
     """Each method gives None if the true gradient is zero or not finite."""
 
     def __init__(
-        self, clock: Clock, layers: Mapping[str, Collection[int]], limit: SweepLimit, *, full: bool
+        self,
+        clock: Clock,
+        layers: Mapping[str, Collection[int]],
+        history: ProbeHistory,
+        budget: Budget,
+        *,
+        full: bool,
     ) -> None:
-        self._limit = limit
+        self._history = history
+        self._budget = budget
         self._started = time.perf_counter()
         self._clock = clock
         self._layers = layers
@@ -72,7 +84,8 @@ class Sweeps:
             for k, gradients in enumerate(chain.levels(0.0)):
                 parts.add(gradients)
                 best = max([sweep.add(Level(k, gamma), parts.sums(gamma)) for gamma in _GAMMAS])
-                if self._ends(k, chain.length, best) or self._is_spent(k, k + 1, kept=kept):
+                ends = self._ends(k, chain.length, best) or self._has_answer(best)
+                if ends or self._is_spent(k, k + 1, kept=kept):
                     break
         else:
             last = _DEEPEST
@@ -80,6 +93,7 @@ class Sweeps:
                 for k, gradients in enumerate(chain.levels(gamma)):
                     cosine = sweep.add(Level(k, gamma), agreement.sums(gradients)())
                     ends = k == last or self._ends(k, chain.length, cosine)
+                    ends = ends or self._has_answer(cosine)
                     if ends or self._is_spent(k, k + 1, repeats=len(self._gammas)):
                         last = k
                         break
@@ -107,9 +121,15 @@ class Sweeps:
         settled = cosine >= (_SETTLED_IN_FULL if self._full else _SETTLED)
         return k >= min(length, _DEEPEST) or (settled and k >= _LEAST and length > _SHORT)
 
+    def _has_answer(self, cosine: float) -> bool:
+        """Each level through depth costs a backward pass, so more is sought only in spare time."""
+        return cosine >= MIN_COSINE and not self._budget.affords(
+            1e3 * (time.perf_counter() - self._started), share=_SHARE_OF_BUDGET
+        )
+
     def _is_spent(self, k: int, tried: int, *, repeats: int = 1, kept: int = 0) -> bool:
         """The sweep will be made `repeats` times, and each of its levels keeps `kept` bytes."""
-        limit = self._limit
+        limit = self._history
         if self._full or k < _LEAST:
             return False
         if limit.levels is None:

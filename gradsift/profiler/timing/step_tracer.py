@@ -8,6 +8,7 @@ from gradsift.attach.compat import autograd
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.device.timeline import Timeline
 from gradsift.attach.graph.calls import MOST_CALLS, ModuleCalls
+from gradsift.attach.graph.garbage import collector_paused
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.graph.pass_selector import MOST_PASSES
 from gradsift.attach.graph.structure_step import StructureStep
@@ -16,7 +17,7 @@ from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 from gradsift.profiler.compiled.compiled_tracer import CompiledTracer
 from gradsift.profiler.kernels.kernel_step import KernelStep, why_no_kernels
-from gradsift.profiler.plan import Tracing
+from gradsift.profiler.plan import Plan, Tracing
 from gradsift.profiler.timing.launches import LaunchWatch
 from gradsift.profiler.timing.products import ProductTimes
 from gradsift.profiler.timing.timed_step import TimedStep
@@ -27,17 +28,26 @@ _UNTIMED = (
     "There are no layer timings or kernels: on this device ({}), gradsift could time only the "
     "launch of each operation, and not the work."
 )
+_NO_TIME_FOR_KERNELS = (
+    "There are no kernel timings: the backward pass has so many operations that tracing them would "
+    'slow a profile of this length too much. Profile more steps, or use detail="full".'
+)
+# So many steps are timed whatever they cost, as a predicted saving rests on them.
+_FEWEST_TIMED = 8
 
 
 class StepTracer:
     """Runs the trace that the plan asks for in a step, and stores what it found."""
 
-    def __init__(self, target: Target, clock: Clock, writer: AnyWriter, *, probes: bool) -> None:
+    def __init__(
+        self, target: Target, clock: Clock, writer: AnyWriter, plan: Plan, *, probes: bool
+    ) -> None:
         #: The model as the first step showed it, if that could be traced.
         self.model: Model | None = None
         self._target = target
         self._clock = clock
         self._writer = writer
+        self._plan = plan
         self._probes = self._may_probe = probes
         self._typical = TypicalStep(list(target.module_names))
         self._splits = ProductTimes()
@@ -45,7 +55,10 @@ class StepTracer:
         self._earlier: ModuleCalls | None = None
         self._launches = LaunchWatch(clock)
         self._compiled = CompiledTracer(target, clock, writer, probes=probes)
-        self._kernels_due = False
+        self._kernels_due = self._has_warm_kernels = False
+        self._tracing: Tracing | None = None
+        # Since the model last changed: how many steps were timed, and what the latest one cost.
+        self._timed_steps, self._timing_ms = 0, 0.0
         self._has_traced_cuda = False
         self._has_timed = False
         #: The step at which the model changed, if the stored timings are all from before it.
@@ -62,6 +75,12 @@ class StepTracer:
         """That of the step, if it is a timed one."""
         return self._current.timeline if isinstance(self._current, TimedStep) else None
 
+    @property
+    def needs_every_node(self) -> bool:
+        """The first timed step finds out how a recurrent call's time divides, for the others."""
+        first = isinstance(self._current, TimedStep) and not self._timed_steps
+        return first or isinstance(self._current, KernelStep)
+
     def begin(self, tracing: Tracing | None) -> None:
         if self._target.compiled:
             if tracing is Tracing.TIMINGS and not self._device_allows(tracing):
@@ -71,13 +90,17 @@ class StepTracer:
             return
         if tracing is None and self._kernels_due:
             tracing, self._kernels_due = Tracing.KERNELS, False
-        if tracing is None or not self.possible or not self._device_allows(tracing):
+        if tracing is None or not self.possible or not self._is_worth_its_time(tracing):
             return
+        if not self._device_allows(tracing):
+            return
+        self._tracing = tracing
         if tracing is Tracing.STRUCTURE:
             self._current = StructureStep(self._target)
+        elif tracing is Tracing.TIMINGS:
+            self._current = TimedStep(self._target, self._clock)
         else:
-            kind = KernelStep if tracing is Tracing.KERNELS else TimedStep
-            self._current = kind(self._target, self._clock)
+            self._current = KernelStep(self._target, self._clock, self._plan.kernel_ms(tracing))
 
     def look_ahead(self, following: Tracing | None) -> None:
         """Call it after `begin`, with what the next step will trace.
@@ -103,7 +126,7 @@ class StepTracer:
         self.model = None
         self._typical = TypicalStep(list(self._target.module_names))
         self._splits = ProductTimes()
-        self._may_probe = self._probes
+        self._may_probe, self._has_warm_kernels, self._timed_steps = self._probes, False, 0
         self._compiled.forget_model()
 
     def on_backward(self, backward: Backward) -> Callable[[], None] | None:
@@ -111,7 +134,8 @@ class StepTracer:
             return self._compiled.on_backward(backward)
         if self._current is None:
             return self._launches.on_backward()
-        return self._current.on_backward(backward.roots)
+        with collector_paused():
+            return self._current.on_backward(backward.roots)
 
     def before_update(self, *, in_backward: bool) -> None:
         self._compiled.before_update(in_backward=in_backward)
@@ -153,12 +177,15 @@ class StepTracer:
         elif isinstance(current, KernelStep):
             if current.stood_aside:
                 self._writer.note("Kernel timings are missing: another torch.profiler was in use.")
-            self._has_traced_cuda = self._target.anchor.is_cuda and not current.stood_aside
+            traced = bool(current.selector.weights) and not current.stood_aside
+            self._has_traced_cuda = traced and self._target.anchor.is_cuda
+            self._has_warm_kernels = traced and self._tracing is Tracing.KERNELS
             current.add_splits(self._splits, probe=self._may_probe)
-            self._may_probe = False  # Once is enough.
+            self._may_probe = self._may_probe and not traced  # Once is enough.
             pending.jobs.append(lambda done: done.kernels.extend(current.kernels(done.step)))
         elif current.graph_tracer.passes:
             typical, self._has_timed, self.outdated_at = self._typical, True, None
+            self._timed_steps, self._timing_ms = self._timed_steps + 1, 1e3 * pending.overhead_s
             pending.jobs.append(lambda done: self._store_timings(current, typical, done))
 
     def _end_compiled(self, pending: PendingStep) -> None:
@@ -176,20 +203,36 @@ class StepTracer:
             self._current.remove()
         self._current = None
 
+    def _is_worth_its_time(self, tracing: Tracing) -> bool:
+        if tracing is Tracing.TIMINGS:
+            return self._timed_steps < _FEWEST_TIMED or self._plan.budget.affords(self._timing_ms)
+        if tracing is Tracing.EARLY_KERNELS:
+            return not self._target.anchor.is_cuda  # Its one trace is kept for a warm step.
+        return tracing is Tracing.STRUCTURE or not self._has_warm_kernels
+
     def _device_allows(self, tracing: Tracing) -> bool:
         if tracing is Tracing.STRUCTURE:
             return True
         if self._clock.backend.launch_times:
             self._writer.note(_UNTIMED.format(self._clock.backend.name()))
             return False
-        if tracing is Tracing.KERNELS and (why := why_no_kernels(self._clock.backend.device)):
+        if tracing is not Tracing.TIMINGS and (why := why_no_kernels(self._clock.backend.device)):
             self._writer.note(f"There are no kernel timings: {why}.")
             return False
         # Once, as attaching CUPTI again after it was detached has crashed programs.
         return tracing is Tracing.TIMINGS or not self._has_traced_cuda
 
     def _note_left_out(self, current: StructureStep | TimedStep | KernelStep) -> None:
-        if current.selector.left_out and not isinstance(current, StructureStep):
+        if not current.selector.left_out or isinstance(current, StructureStep):
+            return
+        if (
+            isinstance(current, KernelStep)
+            and current.short_of_time
+            and not current.selector.weights
+        ):
+            if self._tracing is Tracing.KERNELS:
+                self._writer.note(_NO_TIME_FOR_KERNELS)
+        else:
             what = "Kernel timings" if isinstance(current, KernelStep) else "Layer timings"
             self._writer.note(
                 f"{what} leave out some or all backward passes of a step. They cover at most "
@@ -198,7 +241,8 @@ class StepTracer:
             )
 
     def _store_timings(self, timed: TimedStep, typical: TypicalStep, pending: PendingStep) -> None:
-        passes = timed.store(pending, self._splits)
+        with collector_paused():
+            passes = timed.store(pending, self._splits)
         # Our time on the host costs nothing while the device has work.
         on_device = self._clock.lags and not timed.host_bound
         own = timed.reading_s(pending) if on_device else pending.overhead_s

@@ -30,6 +30,7 @@ from gradsift.records import ZERO_ROWS
 _ENGINE = "engine"
 # A pass that is timed as a whole, because a traced one of its kind stands for it.
 _REPEAT = "repeat"
+_EVEN = 0.5
 
 
 @dataclass(frozen=True)
@@ -92,9 +93,12 @@ class TimedStep:
         if seen is not None:
             self._numbers.append(choice.number)
             begin = self._target.error_handler.wrap(self._begin)
-            for index, node in enumerate(seen.nodes):
-                hook = functools.partial(begin, (number, index))
-                seen.handles.append(node.register_prehook(hook))
+            # A folded call's weights get their gradients while its other nodes are still to run.
+            within = {below for op in seen.ops if op.folded for below in op.inputs}
+            for index, (op, node) in enumerate(zip(seen.ops, seen.nodes, strict=True)):
+                if op.sequence is not None or index not in within:
+                    hook = functools.partial(begin, (number, index))
+                    seen.handles.append(node.register_prehook(hook))
             self.effects.watch(seen)
             self.zero_rows.watch(seen, self.calls.owner)
         self.timeline.switch((_ENGINE if choice.traced else _REPEAT, choice.number))
@@ -155,10 +159,18 @@ class TimedStep:
             seconds = [factor * totals.get((number, index), 0.0) for index in range(len(seen.ops))]
             shares = [splits.shares(*pair) for pair in zip(owners, seen.ops, strict=True)]
             parts = _weight_parts(seen.ops, shares)
-            unrolled = [
-                (ops, sum(seconds[n] * parts[n] for n in ops) / (sum(seconds[n] for n in ops) or 1))
-                for ops in self._unrolled(seen.ops, owners)
-            ]
+            unrolled = []
+            for span in self._unrolled(seen.ops, owners):
+                layer = owners[span.start]
+                folded = [index for index in span if seen.ops[index].folded]
+                for index in folded:
+                    parts[index] = splits.recurrent.get(layer, _EVEN)
+                part = sum(seconds[n] * parts[n] for n in span) / (
+                    sum(seconds[n] for n in span) or 1
+                )
+                unrolled.append((span, part))
+                if not folded:
+                    splits.recurrent[layer] = part
             outside = [
                 op.sequence is not None and (owner is None or index in seen.scalars)
                 for index, (op, owner) in enumerate(zip(seen.ops, owners, strict=True))

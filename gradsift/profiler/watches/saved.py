@@ -18,6 +18,7 @@ from gradsift.attach.compat.tensors import has_storage, tensors_in
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.device.tensors import Values
 from gradsift.attach.graph.calls import ModuleCalls
+from gradsift.attach.graph.folds import nodes_inside
 from gradsift.attach.graph.ops import Op, walk
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
@@ -45,10 +46,13 @@ class SavedTensorReader:
         self._shares: dict[tuple[str, int], list[Values]] = defaultdict(list)
         # The most that saved tensors and gradients take together.
         self._peak = 0
+        self._has_sizes = False
 
-    def read(self, roots: list[Tensor]) -> None:
+    def read(self, roots: list[Tensor], *, open_folds: bool) -> None:
+        """Without `open_folds`, a graph with a folded call has its units read, and no sizes."""
         target = self._target
         ops, nodes = walk(roots, target)
+        self._has_sizes = open_folds or not any(op.folded for op in ops)
         buffers = (one for module in target.modules for one in module.buffers(recurse=False))
         known = set(_storages([*target.parameters, *buffers]))
         latest, convolved = _latest_parameters(ops)
@@ -58,6 +62,8 @@ class SavedTensorReader:
         for index, (op, node) in enumerate(zip(ops, nodes, strict=True)):
             unread = op.sequence is None or self._unpack_hooks.used_by(node)
             saved = [] if unread else saved_by(node)
+            if op.folded and open_folds:
+                saved = [tensor for one in nodes_inside(node) for tensor in saved_by(one)]
             sizes.append({key: size for key, size in _storages(saved).items() if key not in known})
             if saved and (parameter := latest[index]) is not None and index in hidden:
                 self._read_units(op, saved[0], target.owners[parameter], convolved[index])
@@ -73,6 +79,9 @@ class SavedTensorReader:
         self._peak = self._most_held(ops, nodes, freed)
 
     def add_to(self, pending: PendingStep, modules: list[int]) -> None:
+        pending.jobs.append(self._store_shares)
+        if not self._has_sizes:
+            return
         target = self._target
         states = [list(optimizer.state.values()) for optimizer in target.optimizers]
         weights, optimizers = _bytes(target.parameters), _bytes(tensors_in(states))
@@ -92,6 +101,9 @@ class SavedTensorReader:
         done.row(SAVED_ABOVE, len(self._target.parameters)).set([*above], [*above.values()])
         sizes = dataclasses.astuple(memory)
         done.row(MEMORY, len(sizes)).set([*range(len(sizes))], sizes)
+
+    def _store_shares(self, done: PendingStep) -> None:
+        width = len(self._target.modules)
         for (name, layer), shares in self._shares.items():
             done.row(name, width).set(layer, min(float(share()[0]) for share in shares))
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gradsift.attach.compat.backward.engine import is_transformed
@@ -24,25 +26,33 @@ def is_readable(tensor: Tensor) -> bool:
 
 
 def output_statistics(tensor: Tensor) -> Tensor:
-    """Its mean, its standard deviation, its largest magnitude and its share of zeros."""
-    tensor, size = tensor.detach(), tensor.numel()
+    """What `summarize_output` needs: five numbers for each piece of it."""
+    tensor, found = tensor.detach(), []
     dtype = torch.promote_types(tensor.dtype, torch.float32)
-    rows = []
-    for part in tensor.chunk(math.ceil(size / _PIECE)):
-        piece, share = part.to(dtype), part.numel() / size
-        mean, (low, high) = piece.mean(), torch.aminmax(piece)
-        variance = (piece - mean).square_().mean()
-        zeros = (piece == 0).sum(dtype=dtype) / size
-        rows.append(
-            torch.stack([mean, variance, torch.maximum(-low, high), zeros, zeros * 0 + share])
-        )
-    means, variances, largest, zeros, shares = torch.stack(rows).unbind(1)
-    mean = (shares * means).sum()
-    variance = (shares * (variances + (means - mean).square())).sum()
-    return torch.stack([mean, variance.sqrt(), largest.max(), zeros.sum()])
+    for part in tensor.chunk(math.ceil(tensor.numel() / _PIECE)):
+        piece = part.to(dtype)
+        mean = piece.mean()
+        # One temporary serves all. On a CPU, a boolean one would take longer than all the rest.
+        work = piece - mean
+        found += [mean, work.square_().mean(), torch.abs(piece, out=work).amax()]
+        found += [work.eq_(0).sum(), work.new_full((), work.numel())]
+    return torch.stack(found)
 
 
-def dead_share(tensor: Tensor, channels_first: bool | None = None) -> Tensor | None:
+def summarize_output(pieces: NDArray[Any]) -> tuple[float, float, float, float]:
+    """Its mean, its standard deviation, its largest magnitude and its share of zeros."""
+    values = pieces.tolist()
+    means, variances, largest, zeros, sizes = (values[start::5] for start in range(5))
+    size, parts = sum(sizes), list(zip(sizes, means, variances, strict=True))
+    mean = sum(count * own for count, own, _ in parts) / size
+    spread = sum(count * (within + (own - mean) * (own - mean)) for count, own, within in parts)
+    most = math.nan if any(map(math.isnan, largest)) else max(largest)
+    return mean, math.sqrt(spread / size), most, sum(zeros) / size
+
+
+def dead_share(
+    tensor: Tensor, channels_first: bool | None = None, *, has_no_zero: bool = False
+) -> Tensor | None:
     """The share of its units that are zero for every input. None if there are too few to tell.
 
     The units are the second dimension if `channels_first`, which images are, and else the last.
@@ -54,9 +64,11 @@ def dead_share(tensor: Tensor, channels_first: bool | None = None) -> Tensor | N
     units = tensor.shape[dim]
     if units < _FEWEST_UNITS or tensor.numel() < _FEWEST_VALUES * units:
         return None
+    if has_no_zero:
+        return tensor.new_zeros(())
     others = [other for other in range(tensor.dim()) if other != dim]
     values = tensor.detach()
-    return ((values.amax(others) == 0) & (values.amin(others) == 0)).float().mean()
+    return values.amax(others).abs_().add_(values.amin(others).abs_()).eq_(0).float().mean()
 
 
 def saturated_share(result: Tensor, low: float, high: float) -> Tensor:

@@ -23,6 +23,15 @@ from gradsift.errors import GradsiftError
 READABLE = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 
 
+def hooks_are_on() -> bool:
+    """Whether tensors that are saved now go through hooks."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
 class UnpackHooks:
     """Tells whether reading a node's saved tensors calls Python, as under a checkpoint.
 
@@ -36,11 +45,7 @@ class UnpackHooks:
         if READABLE:
             return
         SAVED_TENSOR_HOOKS.listen(self._on_enter)
-        try:
-            with torch.autograd.graph.disable_saved_tensors_hooks(""):
-                pass
-        except RuntimeError:  # Some are on already.
-            self._were_on = True
+        self._were_on = self._were_on or hooks_are_on()
 
     def stop(self) -> None:
         SAVED_TENSOR_HOOKS.stop(self._on_enter)
