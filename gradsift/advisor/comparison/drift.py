@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from gradsift.records import FORWARD_PASS, Floats, RunData
+from gradsift.advisor.comparison.memo import once_per_run
+from gradsift.records import FORWARD_PASS, Flags, Floats, RunData
 
 # The speed is taken to be constant within each of this many stretches of a run, of some steps each.
 _MOST_STRETCHES, _FEWEST_STEPS = 40, 5
@@ -27,11 +28,9 @@ def slowdown(baseline: RunData, run: RunData) -> Floats | None:
     None if too few of their steps can be compared.
     """
     count = min(len(baseline.steps), len(run.steps))
-    numbers = np.array([step.step for step in run.steps[:count]])
     whole = np.stack([_own_ms(data)[:count] for data in (run, baseline)])
     forward = np.stack([_forward_ms(data)[:count] for data in (run, baseline)])
-    skipping = np.isin(numbers, [skip.step for skip in run.skips])
-    unlike = np.isin(numbers, [skip.step for skip in run.skips if skip.rule == _OTHER_FORWARD])
+    skipping, unlike = _changed_steps(run)[:, :count]
     # A step that skips nothing can be compared as a whole.
     times = np.where(skipping, forward, whole)
     used = (times > 0).all(axis=0) & (whole > 0).all(axis=0) & ~unlike
@@ -46,6 +45,15 @@ def slowdown(baseline: RunData, run: RunData) -> Floats | None:
     return slower if abs(overall - 1) > _UNCERTAIN else np.ones(len(slower))
 
 
+@once_per_run
+def _changed_steps(run: RunData) -> Flags:
+    """Two rows: the steps in which any rule acted, and those with another forward pass."""
+    numbers = np.array([step.step for step in run.steps])
+    unlike = [skip.step for skip in run.skips if skip.rule == _OTHER_FORWARD]
+    return np.stack([np.isin(numbers, [skip.step for skip in run.skips]), np.isin(numbers, unlike)])
+
+
+@once_per_run
 def _own_ms(data: RunData) -> Floats:
     """Without gradsift's overhead, which is a cost of the policy and not drift. 0 if untypical."""
     times = np.array([0.0 if s.traced else s.wall_ms - s.overhead_ms for s in data.steps])
@@ -53,6 +61,7 @@ def _own_ms(data: RunData) -> Floats:
     return times
 
 
+@once_per_run
 def _forward_ms(data: RunData) -> Floats:
     """NaN where it was not timed, as in a compiled model."""
     return data.series[FORWARD_PASS].at(np.array([step.step for step in data.steps])).values[:, 0]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradsift.advisor.comparison.memo import once_per_run
 from gradsift.advisor.comparison.metric_names import is_held_out
 from gradsift.errors import GradsiftError
 from gradsift.policy import Policy
@@ -111,6 +112,7 @@ def _with_rules(text: str, run: int) -> Policy | None:
     return policy if policy.rules else None
 
 
+@once_per_run
 def step_times(data: RunData) -> Floats:
     """Each step's time. A run with rules includes gradsift's own overhead, as its user pays that.
 
@@ -130,6 +132,7 @@ def step_times(data: RunData) -> Floats:
     return np.where(np.isnan(times), np.nanmean(times), times)
 
 
+@once_per_run
 def curves(data: RunData) -> dict[str, Curve]:
     numbers = np.array([step.step for step in data.steps])
     elapsed = np.concatenate([[0.0], step_times(data).cumsum() / 1e3])

@@ -193,8 +193,11 @@ def _drift_notes(
     notes = []
     by_clock = 1 - statistics.fmean(_time_ratios(baselines, runs, False))
     if abs(by_clock - statistics.fmean(savings)) >= _SLIGHT_DRIFT:
+        # From the arms' mean times, which stand beside this note.
+        plain, faster = (sum(step_times(one).mean() for one in arm) for arm in (baselines, runs))
+        saved = 1 - faster / plain
         notes.append(
-            f"The machine's speed drifted. By the clock, the policy saved {by_clock:.1%}. The "
+            f"The machine's speed drifted. By the clock, the policy saved {saved:.1%}. The "
             "measured saving and the control's steps leave the drift out, and the times do not."
         )
     if any(drift.slowdown(a, b) is None for a, b in zip(baselines, runs, strict=True)):
@@ -266,7 +269,8 @@ def _notes(a: RunData, b: RunData) -> list[str]:
                 f"Run {info.id} has {info.steps} of its {info.planned_steps} steps, "
                 "and the prediction is for all of them."
             )
+    held = {step.held_by for step in b.steps}
     for guard in ("backoff", "min_density"):
-        if any(guard in (step.held_by or "").split(",") for step in b.steps):
+        if any(guard in (guards or "").split(",") for guards in held):
             notes.append(f"In run {b.info.id}, the {guard} guard stopped the skipping.")
     return notes

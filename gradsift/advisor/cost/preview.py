@@ -8,6 +8,7 @@ from itertools import compress
 
 import numpy as np
 
+from gradsift.advisor.comparison.memo import once_per_run
 from gradsift.advisor.comparison.outcomes import applied_policy
 from gradsift.advisor.cost.affected import acted_on, branch_modules
 from gradsift.advisor.cost.pricing import (
@@ -115,6 +116,7 @@ def _add_branches(touched: Flags, dropped: Flags, model: Model) -> None:
             touched[[places[name] for name in branch_modules(model, branch)]] |= when
 
 
+@once_per_run
 def skipped(data: RunData) -> SkipMap:
     policy = applied_policy(data)
     # A run records what each kind of rule did, so a kind is on the map if any of its rules skips.

@@ -28,7 +28,8 @@ def draw(
     trial = shown.trial
     # Also for one that has ended, as its command may be given again.
     builder.live = True
-    builder.added_query["trial"] = str(shown.lasting_run)
+    if shown.state == "running":  # One that has ended gives way to the next, unless asked for.
+        builder.added_query["trial"] = str(shown.lasting_run)
     logged: dict[str, list[dict[str, Curve]]] = {}
     for one in trial.runs[-_MOST_DRAWN:]:
         if one.role != "profile" and (info := infos.get(one.run or 0)) and info.steps > 2:
