@@ -8,11 +8,20 @@ from tasks.long import IGNORED, MixedPrecision, split
 from tasks.short import TOPICS, Supervised, Task, TopicClassifier, ten_topics, topic_tokens
 
 DISTILGPT2 = "distilbert/distilgpt2"
-TOKENS = 64
+TOKENS, HELD_OUT = 64, 500
+
+
+def _grow_heap():
+    """With changing shapes the heap would go on growing, and its page faults slow some run."""
+    torch.ones(1 << 29)
 
 
 class Padded(Supervised):
     """The data is padded to `TOKENS`, and each batch is cut down to its longest text."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        _grow_heap()
 
     def loss(self, ids, labels):
         longest = int((ids != 0).sum(1).max())
@@ -22,19 +31,22 @@ class Padded(Supervised):
         return F.cross_entropy(self.model(ids), labels)
 
 
+def _topics():
+    train, rest = topic_tokens(TOKENS)
+    return train, [part[:HELD_OUT] for part in rest]
+
+
 def _classifier(seed):
     torch.manual_seed(seed)
     return TopicClassifier(len(TOPICS))
 
 
 def minilm(steps, seed, lr):
-    return Padded(_classifier(seed), topic_tokens(TOKENS), steps, seed, lr, batch=16)
+    return Padded(_classifier(seed), _topics(), steps, seed, lr, batch=16)
 
 
 def minilm_bfloat16(steps, seed, lr):
-    return Padded(
-        MixedPrecision(_classifier(seed)), topic_tokens(TOKENS), steps, seed, lr, batch=16
-    )
+    return Padded(MixedPrecision(_classifier(seed)), _topics(), steps, seed, lr, batch=16)
 
 
 def minilm_lora(steps, seed, lr):
@@ -42,7 +54,7 @@ def minilm_lora(steps, seed, lr):
 
     model = _classifier(seed)
     inject_adapter_in_model(LoraConfig(r=8, target_modules=["query", "value"]), model.bert)
-    return Padded(model, topic_tokens(TOKENS), steps, seed, lr, batch=16)
+    return Padded(model, _topics(), steps, seed, lr, batch=16)
 
 
 @functools.cache
@@ -78,10 +90,10 @@ def distilgpt2(steps, seed, lr):
 
 #: For the `rows` rule alone.
 PADDED = {
-    "padded_minilm": Task(minilm, 60, 2e-4),
+    "padded_minilm": Task(minilm, 50, 2e-4),
     "padded_distilgpt2": Task(distilgpt2, 25, 5e-5),
-    "padded_bfloat16": Task(minilm_bfloat16, 60, 2e-4),
-    "padded_lora": Task(minilm_lora, 60, 4e-3),
+    "padded_bfloat16": Task(minilm_bfloat16, 50, 2e-4),
+    "padded_lora": Task(minilm_lora, 30, 4e-3),
 }
 #: For that rule with the advisor's others.
-PADDED_FINETUNE = {"padded": Task(minilm, 300, 2e-4)}
+PADDED_FINETUNE = {"padded": Task(minilm, 200, 2e-4)}

@@ -156,7 +156,7 @@ class SkipRowsMechanism(Mechanism):
     def _kept_rows(self, flags: Flags, gradient: Tensor) -> KeptRows:
         """Most layers turn out to have the same rows as the one before, and share its indices."""
         # Read once, as each device's backward pass has its own thread.
-        key, latest = (flags.tobytes(), gradient.device), self._latest
+        key, latest = (flags.tobytes(), gradient.device, gradient.dtype), self._latest
         if latest is None or latest[0] != key:
             latest = self._latest = key, KeptRows(flags, gradient)
         return latest[1]

@@ -23,7 +23,8 @@ def sample_rows(
 ) -> tuple[Integers, Floats] | None:
     """The rows that are drawn, and their weights. None if that would keep nearly all of them.
 
-    `examples` has the example that each row belongs to. On an accelerator this waits once.
+    `examples` has the example that each of the first rows belongs to. Any later rows are zero,
+    unless something is not finite. On an accelerator this waits once.
     """
     present, examples = np.unique(examples, return_inverse=True)
     if len(present) < 2:
@@ -37,13 +38,14 @@ def sample_rows(
     signs_, directions_ = (
         to_device(one.astype(np.float32), inputs).to(wide) for one in (signs, directions)
     )
-    spread = (inputs.mm(directions_) * signs_).t().mm(gradient).norm()
+    count = len(examples)
+    spread = (inputs[:count].mm(directions_) * signs_).t().mm(gradient[:count]).norm()
     sizes = gradient.norm(dim=1) * inputs.norm(dim=1)
     found = torch.cat([sizes, spread[None]]).cpu().numpy().astype(float)
     if not np.isfinite(found).all():
         return None
     own = found[-1] ** 2 / _DIRECTIONS * len(present) / (len(present) - 1)
-    chances = probabilities(found[:-1], share * own)
+    chances = probabilities(found[:count], share * own)
     if chances.mean() > 1 - FEWEST_ZERO_ROWS:
         return None
     drawn = np.flatnonzero(random.random(len(chances)) < chances)
