@@ -32,7 +32,9 @@ _KERNEL_COLUMNS = [
 def grid(builder: PageBuilder, run: CachedRun, kernels: Sequence[Kernel], *, by_layer: bool) -> Any:
     """The costliest first. A table `by_layer` is of several layers, and has room for more."""
     step_ms, everything = run.time.step_ms if run.time else 0.0, latest_kernels(run.data)
-    names = NameColumn("kernel", "Kernel", (one.kernel for one in everything))
+    names = NameColumn(
+        "kernel", "Kernel", (one.kernel for one in everything), 50 if by_layer else 26
+    )
     layers = NameColumn("layer", "Layer", (one.layer for one in everything if by_layer))
     rows = [
         {

@@ -25,7 +25,7 @@ from gradsift.statistics.labels import Labels, Threshold
 #: Series with a column for each module, which the Activations page draws.
 ACTIVATIONS = {
     "std": Labels(
-        title="Standard deviation",
+        title="Output's standard deviation",
         description="The standard deviation of a module's output. About 1 is usual. A steady rise "
         "or fall with depth points to the initialisation.",
         unit="standard deviation",

@@ -10,19 +10,20 @@ from gradsift.dashboard.figures.names import shortened
 from gradsift.dashboard.ui import widgets
 from gradsift.records import label
 
-_LONGEST = 56
 _CHARACTER_PX, _PADDING_PX = 7.2, 24
 
 
 class NameColumn:
     """A column as wide as its names need. The browser would cut off the ends that differ."""
 
-    def __init__(self, field: str, title: str, names: Iterable[str | None]) -> None:
+    def __init__(
+        self, field: str, title: str, names: Iterable[str | None], longest: int = 56
+    ) -> None:
         self._field = field
-        self._shown = shortened(map(label, names), _LONGEST)
-        longest = max(map(len, [title, *self._shown.values()]))
+        self._shown = shortened(map(label, names), longest)
+        widest = max(map(len, [title, *self._shown.values()]))
         self.column = widgets.column(field, title, flex=2.4, tooltipField=f"whole_{field}") | {
-            "minWidth": round(_PADDING_PX + _CHARACTER_PX * longest)
+            "minWidth": round(_PADDING_PX + _CHARACTER_PX * widest)
         }
         #: The same, with links to each row's `href`.
         self.links = self.column | {"cellRenderer": "RowLink"}

@@ -72,7 +72,9 @@ def step_parts(time: StepTime | None) -> Figure:
         name: (ms, _PARTS.get(name, base.GREY), f"{milliseconds(ms)} · {ms / time.step_ms:.0%}")
         for name, ms in parts.items()
     }
-    return bars(values, "ms per step")
+    found = bars(values, "ms per step")
+    found["layout"]["margin"]["r"] = 60  # On a phone, a bar's text needs more than its share.
+    return found
 
 
 def icicle(times: Mapping[str, ModuleTime], top: str, step_ms: float, *, by_phase: bool) -> Figure:

@@ -16,7 +16,7 @@ from gradsift.records import Floats, Integers
 from gradsift.statistics.labels import Labels
 
 _MOST_POINTS = 400
-_MOST_TICKS, _LONGEST_TICK = 8, 22
+_MOST_TICKS, _LONGEST_TICK = 6, 20
 _ALONG = "modules, in the order of the forward pass"
 
 
@@ -100,7 +100,7 @@ def _figure(
         300,
         (key, len(names)),
         showlegend=True,
-        xaxis=base.axis(_ALONG, automargin=True, **ticks),
+        xaxis=base.axis(_ALONG, tickangle=0, **ticks),
         yaxis=up,
         meta={
             "links": {text: to for one, to in links.items() if (text := base.text(one)) in drawn}

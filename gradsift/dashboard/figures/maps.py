@@ -147,7 +147,7 @@ def statistic_map(
     if marks is not None:
         flagged = [row for row, own in members.items() if not marks.names.isdisjoint(own)]
         traces.append(_pointers(marks.step, flagged))
-        layout["shapes"] = [step_line(marks.step)]
+        layout["shapes"] = [step_line(marks.step, "")]
         # Or Plotly would leave room around the markers, which would look like unmeasured steps.
         layout["xaxis"]["range"] = [min(edges[0], marks.step - 0.5), edges[-1]]
     links = {row: link(own) for row, own in members.items()}
@@ -231,6 +231,7 @@ def distribution(series: Series, sizes: Mapping[int, int], span: Span | None = N
         "y": ["zero", *(f"≤ {MAGNITUDE_EDGES[number + 1]:.0e}" for number in shown[1:])],
         "z": numbers(np.maximum.reduceat(mixed, starts)[:, shown].T, 3),
         "zmin": 0,
+        "zmax": numbers([mixed.max()], 3)[0],
         "xgap": 1,
         "ygap": 1,
         "colorscale": SHARES,
@@ -241,6 +242,6 @@ def distribution(series: Series, sizes: Mapping[int, int], span: Span | None = N
         [trace],
         300,
         left=84,
-        xaxis=base.axis("step", showgrid=False),
+        xaxis=base.axis("step", showgrid=False, **({"dtick": 1} if len(steps) == 1 else {})),
         yaxis=base.axis("|gradient element|", type="category", showgrid=False),
     )

@@ -36,7 +36,7 @@ def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:
         why = builder.text("why", html.P(widgets.prose(_why_none(data))))
         return [*repeated, widgets.message("No activations", why)]
     titles = {name: ACTIVATIONS[name].title for name in measured}
-    quantity, pick = builder.select("statistic", "Statistic", titles, measured[0], 190)
+    quantity, pick = builder.select("statistic", "Statistic", titles, measured[0], 210)
     choice, labels = LayerChoice(builder, run, "activations"), ACTIVATIONS[quantity]
     step, pick_step = _step(builder, data, choice, quantity)
     first = int(data.series[quantity].steps[0])

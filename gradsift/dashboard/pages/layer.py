@@ -20,12 +20,20 @@ from gradsift.dashboard.run_cache import CachedRun
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.dashboard.ui.widgets import card, hint, shown
-from gradsift.policy import SkipRows
 from gradsift.policy.values import show_point
-from gradsift.records import HEADS, ZERO_ROWS, Series, ancestors, label
+from gradsift.records import (
+    DEAD_AFTER,
+    FP16_RANGE,
+    HEADS,
+    SATURATED_AFTER,
+    ZERO_ROWS,
+    Series,
+    label,
+)
 from gradsift.statistics.labels import Labels
 
 _TIME = Labels(title="Own time", unit="ms")
+_OF_THE_MODULE = (ZERO_ROWS, "std", DEAD_AFTER, SATURATED_AFTER, FP16_RANGE)
 _HEADS = Labels(title="Similarity of heads", unit="cosine", span=(-1, 1))
 
 
@@ -120,12 +128,9 @@ def _facts(run: CachedRun, name: str) -> Any:
 def _treatment(builder: PageBuilder, run: CachedRun, name: str) -> list[Any]:
     """What the recommended policy does to it."""
     report, model = run.report, run.data.model
-    has_zero_rows = any(one.zero_rows for one in run.layers if name in ancestors(one.layer))
     said = []
-    for one in rules_touching(report.policy, model, name) if report.policy else ():
+    for one in rules_touching(report.policy, model, name, run.data.graph) if report.policy else ():
         rule = one.rule
-        if rule.action_type is SkipRows and not has_zero_rows:  # It stands aside here.
-            continue
         reason = rule.reason and f" The rule's reason covers all of its layers. {rule.reason}"
         title = f"Rule {one.number}, {rule.kind.replace('_', ' ')}"
         link = builder.link(title, builder.links.run(run.info.id, "policy"))
@@ -185,6 +190,7 @@ def _panels(run: CachedRun, name: str, numbers: list[int]) -> dict[Labels, list[
         strict=True,
     )
     found[_HEADS] = [one for key, look in looks for one in _lines(data.series[key], {module: look})]
-    for key, labels in {ZERO_ROWS: of_gradients()[ZERO_ROWS], **ACTIVATIONS}.items():
-        found[labels] = list(_lines(data.series[key], {module: ("the module", base.GREEN)}))
+    labelled = of_gradients() | ACTIVATIONS
+    for key in _OF_THE_MODULE:
+        found[labelled[key]] = list(_lines(data.series[key], {module: ("the module", base.GREEN)}))
     return {labels: drawn for labels, drawn in found.items() if drawn}
