@@ -223,15 +223,13 @@ class StepTracer:
         return tracing is Tracing.TIMINGS or not self._has_traced_cuda
 
     def _note_left_out(self, current: StructureStep | TimedStep | KernelStep) -> None:
+        hurried = isinstance(current, KernelStep) and current.short_of_time
         if not current.selector.left_out or isinstance(current, StructureStep):
             return
-        if (
-            isinstance(current, KernelStep)
-            and current.short_of_time
-            and not current.selector.weights
-        ):
-            if self._tracing is Tracing.KERNELS:
-                self._writer.note(_NO_TIME_FOR_KERNELS)
+        if hurried and self._tracing is Tracing.EARLY_KERNELS:
+            return  # The warm trace has more time.
+        if hurried and not current.selector.weights:
+            self._writer.note(_NO_TIME_FOR_KERNELS)
         else:
             what = "Kernel timings" if isinstance(current, KernelStep) else "Layer timings"
             self._writer.note(
