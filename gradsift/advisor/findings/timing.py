@@ -160,11 +160,12 @@ def page_faults(run: RunStatistics) -> Iterator[Observation]:
 
 @check("Time spent on padding", statistic=ZERO_ROWS)
 def padding(run: RunStatistics) -> Iterator[Observation]:
-    graph = priceable(run.data)
-    if graph is None or graph.host_times or not run.long_enough:
+    graph = run.data.graph
+    if graph is None or not graph.padding or graph.host_times or not run.long_enough:
         return
-    forward_ms = sum(time.forward for time in module_times(run.data).values())
-    passes = min(1.0, (forward_ms + sum(node.ms for node in graph.nodes)) / graph.step_ms)
+    time = step_time(run.data)
+    assert time is not None
+    passes = min(1.0, ((time.forward_ms or 0.0) + (time.backward_ms or 0.0)) / time.step_ms)
     if (share := graph.padding * passes) > _PADDING:
         yield Observation(
             "info",
