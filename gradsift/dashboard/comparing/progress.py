@@ -36,7 +36,9 @@ def draw(
             logged.setdefault(one.role, []).append(curves(cache.read(info.id)))
     titles = ["Run", "Steps", "Status", f"Final {trial.metric or 'result'}"]
     rows = [_row(builder, shown, one, infos.get(one.run or 0)) for one in trial.runs]
-    charts = curve_cards(builder, logged, trial.metric) if logged else []
+    # The loss comes first, as a run that has just started has no evaluations to draw.
+    has_loss = any("loss" in run for arm in logged.values() for run in arm)
+    charts = curve_cards(builder, logged, None if has_loss else trial.metric) if logged else []
     return [
         builder.text("verdict", *widgets.headline(_no_verdict(shown)), kind="card answer"),
         widgets.card("The trial's runs so far", builder.text("trial-runs", table(titles, rows))),
@@ -87,7 +89,7 @@ def _row(builder: PageBuilder, shown: Unfinished, run: TrialRun, info: RunInfo |
         waiting = "starting" if shown.state in ("running", "silent") else "not started"
         status = waiting if run.run is None else "deleted"
     else:
-        name = builder.link(f"{info.id}: {_name(run)}", builder.links.run(info.id))
+        name = builder.link(_name(run), builder.links.run(info.id))
         steps, status = info.steps, info.status
     bar = html.Progress(value=str(steps), max=run.steps)
     done = [bar, f"{steps:,} of {run.steps:,}"]

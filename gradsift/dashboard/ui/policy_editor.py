@@ -158,6 +158,9 @@ class PolicyEditor:
                 case Number(minimum, step):
                     options = {"allowDecimal": False} if step is None else {"step": step}
                     found = builder.number(name, title, value, 190, min=minimum, **options)
+                    # It may follow the statistics, and so change at every poll of a live run.
+                    if builder.live and name not in builder.query:
+                        builder.added_query[name] = str(value)
                 case Choice(values):
                     by_text: dict[str, Any] = {str(one): one for one in (*values, value)}
                     texts = {text: text for text in by_text}
@@ -165,9 +168,8 @@ class PolicyEditor:
                     found = by_text[text], control
                 case _:
                     continue
+            if not isinstance(marker, Number):  # A live run's next probe may change k.
+                builder.redraw_on.append(value)
             self._labels[key] = title
-            # As a profile grows, an offered rule's values change, while its controls would not.
-            if builder.live and name not in builder.query:
-                builder.added_query[name] = str(builder.controls[name])
             return found
         return None
