@@ -8,7 +8,7 @@ from gradsift.records.finding import Finding, Severity
 from gradsift.records.graph import Graph, Node
 from gradsift.records.model import Branch, Engine, Model, Parameter, ancestors, label, some_of
 from gradsift.records.probe import SCOPES, Level, PassTimes, Probe, RecurrentTiming
-from gradsift.records.run import DETAILED_STEPS, RunData, RunInfo, RunKind, Status
+from gradsift.records.run import DETAILED_STEPS, RunData, RunInfo, RunKind, Status, once_per_run
 from gradsift.records.series import Flags, Floats, Integers, Row, Series
 from gradsift.records.statistics import (
     ACTIVATIONS,
@@ -87,5 +87,6 @@ __all__ = [
     "UnfinishedTrial",
     "ancestors",
     "label",
+    "once_per_run",
     "some_of",
 ]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from gradsift.records.event import Event
 from gradsift.records.graph import Graph
@@ -20,6 +21,7 @@ Status = Literal["running", "finished", "failed", "interrupted", "lost"]
 #: A profile without an end measures so many steps as any other does, and then keeps only watch.
 DETAILED_STEPS = 1000
 _ON_HOST = ("cpu", "meta")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -91,3 +93,16 @@ class RunData:
         ):
             return self
         return self.until(self.steps[0].step + DETAILED_STEPS - 1)
+
+
+def once_per_run(function: Callable[[RunData], _Result]) -> Callable[[RunData], _Result]:
+    """Keeps the result with the run, as `cached_property` would. Callers must not change it."""
+    key = f"{function.__module__}.{function.__name__}"
+
+    @functools.wraps(function)
+    def kept(data: RunData) -> _Result:
+        if key not in vars(data):
+            vars(data)[key] = function(data)
+        return vars(data)[key]
+
+    return kept

@@ -10,6 +10,9 @@ import numpy as np
 
 from gradsift.records import Flags, Floats, RunData, Series
 
+# So few that the copies made on the way stay in the processor's cache.
+_CELLS_AT_ONCE = 32_000
+
 
 class ParameterGroups:
     """Adds up arrays of steps by parameters over groups of parameters, such as layers.
@@ -21,17 +24,28 @@ class ParameterGroups:
         self.data = data
         self.steps = series.steps
         self._measured = series.measured
+        self._is_complete = series.measured.all()
         self._order = [column for group in groups for column in group]
         self._starts = np.cumsum([0, *map(len, groups[:-1])])
 
     def measured(self) -> Flags:
         """Whether any parameter of each group was measured."""
+        if self._is_complete:
+            return np.ones((len(self.steps), len(self._starts)), bool)
         flags = self._measured.take(self._order, axis=1)
         return np.logical_or.reduceat(flags, self._starts, axis=1)
 
     def sum(self, values: Floats) -> Floats:
-        values = np.where(self._measured, values, 0.0).take(self._order, axis=1)
-        return np.add.reduceat(values, self._starts, axis=1)
+        values = np.broadcast_to(values, self._measured.shape)
+        sums = np.empty((len(values), len(self._starts)))
+        height = max(1, _CELLS_AT_ONCE // values.shape[1])
+        for start in range(0, len(values), height):
+            rows = slice(start, start + height)
+            part = values[rows]
+            if not self._is_complete:
+                part = np.where(self._measured[rows], part, 0.0)
+            np.add.reduceat(part.take(self._order, axis=1), self._starts, axis=1, out=sums[rows])
+        return sums
 
     def mean(self, values: Floats, weights: Floats) -> Floats:
         return self.sum(values * weights) / self.sum(weights)

@@ -48,8 +48,12 @@ def unpack_series(chunks: Sequence[Any], width: int | None = None) -> Series:
         flags = unpack_flags(chunk.measured, count * chunk.width)
         measured[start : start + count, : chunk.width] = flags.reshape(count, chunk.width)
         start += count
-    values = np.full(measured.shape, np.nan)
-    values[measured] = np.frombuffer(b"".join(chunk.data for chunk in chunks), "<f8")
+    stored = np.concatenate([np.frombuffer(chunk.data, "<f8") for chunk in chunks])
+    if measured.all():
+        values = stored.reshape(measured.shape)
+    else:
+        values = np.full(measured.shape, np.nan)
+        values[measured] = stored
     # A row may be committed just before the grown model that names its last columns.
     return Series(steps, values[:, :width], measured[:, :width])
 

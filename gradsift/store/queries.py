@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -145,13 +146,14 @@ def find_run(
 
 
 def _read(connection: sa.Connection, info: RunInfo, known: RunData | None) -> RunData:
-    def rows(table: sa.Table) -> list[Any]:
-        query = sa.select(table).where(table.c.run_id == info.id).order_by(*table.primary_key)
+    def rows(table: sa.Table, *fields: str) -> Sequence[Any]:
+        columns = [table.c[field] for field in fields] or table.c
+        query = sa.select(*columns).where(table.c.run_id == info.id).order_by(*table.primary_key)
         step = table.c.get("step", table.c.get("first_step"))
         if known is not None and step is not None:
             # A step's logged values may be stored after it.
             query = query.where(step > known.steps[-1].step - (table is schema.metrics))
-        return list(connection.execute(query))
+        return connection.execute(query).all()
 
     documents = {row.name: row.body for row in rows(schema.documents)}
     model = MODEL.validate_json(documents["model"])
@@ -167,22 +169,21 @@ def _read(connection: sa.Connection, info: RunInfo, known: RunData | None) -> Ru
         width = series[name].values.shape[1] if name in series else None
         series[name] = unpack_series(list(chunks), width)
     logged: dict[tuple[int, str], list[float]] = {}
-    for row in rows(schema.metrics):
-        value = math.nan if row.value is None else row.value
-        logged.setdefault((row.step, row.name), []).append(value)
+    for step, name, value in rows(schema.metrics, *Metric._fields):
+        logged.setdefault((step, name), []).append(math.nan if value is None else value)
+    # A policy skips the same few sets of modules again and again.
+    flags = functools.cache(lambda packed: unpack_flags(packed, len(model.modules)))
     return RunData(
         info=info,
         model=model,
-        steps=[Step(*(getattr(row, key) for key in Step._fields)) for row in rows(schema.steps)],
+        steps=list(map(Step._make, rows(schema.steps, *Step._fields))),
         series=series,
         graph=GRAPH.validate_json(documents["graph"]) if "graph" in documents else None,
-        kernels=[
-            Kernel(*(getattr(row, key) for key in Kernel._fields)) for row in rows(schema.kernels)
-        ],
+        kernels=list(map(Kernel._make, rows(schema.kernels, *Kernel._fields))),
         metrics=[Metric(*key, sum(values) / len(values)) for key, values in logged.items()],
         skips=[
-            Skip(r.step, r.rule, unpack_flags(r.modules, len(model.modules)))
-            for r in rows(schema.skips)
+            Skip(step, rule, flags(modules))
+            for step, rule, modules in rows(schema.skips, *Skip._fields)
         ],
         policy=documents.get("policy"),
         trials=_trials_of(connection, info.id),

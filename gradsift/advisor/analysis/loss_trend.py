@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from gradsift.records import LOSS, Floats, Metric, RunData, Series
+from gradsift.records import LOSS, Floats, Metric, RunData, Series, once_per_run
 
 _FEWEST = 15
 # A difference counts from this many standard errors.
@@ -16,6 +16,7 @@ _CLEAR = 2.0
 _STALLED = 0.02
 
 
+@once_per_run
 def logged_values(data: RunData) -> dict[str, Series]:
     """Each value that the loop logged, as a series with one column."""
     by_name: dict[str, list[Metric]] = defaultdict(list)

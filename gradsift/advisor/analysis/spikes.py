@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gradsift.advisor.analysis.layers import norms_before_clipping, total_norms, with_series_rows
-from gradsift.records import LOSS, Floats, Integers, Row, RunData
+from gradsift.records import LOSS, Floats, Integers, Row, RunData, once_per_run
 
 Quantity = Literal["loss", "gradient"]
 
@@ -109,6 +109,7 @@ class _Episode(NamedTuple):
     recovered_at: int | None
 
 
+@once_per_run
 def spikes(data: RunData) -> list[Spike]:
     totals, measured = total_norms(data), data.series["grad_norm"].measured
     # The norm jumps when layers start to train.

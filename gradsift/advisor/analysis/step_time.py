@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradsift.advisor.analysis.layers import ModuleTime, module_times
-from gradsift.records import RunData, label
+from gradsift.records import RunData, label, once_per_run
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ def _median(values: Iterable[float | None]) -> float | None:
     return statistics.median(present) if present else None
 
 
+@once_per_run
 def step_time(data: RunData) -> StepTime | None:
     if not data.steps:
         return None

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gradsift.advisor.comparison.memo import once_per_run
-from gradsift.records import FORWARD_PASS, Flags, Floats, RunData
+from gradsift.records import FORWARD_PASS, Flags, Floats, RunData, once_per_run
 
 # The speed is taken to be constant within each of this many stretches of a run, of some steps each.
 _MOST_STRETCHES, _FEWEST_STEPS = 40, 5

@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradsift.advisor.comparison.memo import once_per_run
 from gradsift.advisor.comparison.metric_names import is_held_out
 from gradsift.errors import GradsiftError
 from gradsift.policy import Policy
 from gradsift.policy.schema import from_text
-from gradsift.records import Floats, Integers, Metric, RunData
+from gradsift.records import Floats, Integers, Metric, RunData, once_per_run
 
 #: A value that is logged for every batch is read as its mean over this many steps.
 WINDOW = 20

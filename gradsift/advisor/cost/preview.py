@@ -8,7 +8,6 @@ from itertools import compress
 
 import numpy as np
 
-from gradsift.advisor.comparison.memo import once_per_run
 from gradsift.advisor.comparison.outcomes import applied_policy
 from gradsift.advisor.cost.affected import acted_on, branch_modules
 from gradsift.advisor.cost.pricing import (
@@ -24,7 +23,7 @@ from gradsift.advisor.cost.replay import SimulatedRun, simulate
 from gradsift.policy import DropBranches, Policy, Rule, SkipRows, Truncate
 from gradsift.policy.compiled import compiled_problems
 from gradsift.policy.rules import RULES
-from gradsift.records import Flags, Floats, Model, RunData, Skip, ancestors
+from gradsift.records import Flags, Floats, Model, RunData, Skip, ancestors, once_per_run
 
 _STRETCHES = 100
 
@@ -154,7 +153,7 @@ def _recorded(data: RunData, skips: Sequence[Skip]) -> SkipMap:
             dropped[skip.step - first] |= skip.modules[branches]
     _add_branches(by_step.T, dropped.T, data.model)
     edges = np.array([*range(0, count, width), count])
-    shares = np.add.reduceat(by_step, edges[:-1], dtype=float).T / np.diff(edges)
+    shares = np.stack([part.mean(axis=0) for part in np.split(by_step, edges[1:-1])], axis=1)
     return _ordered(data.model, (first + edges).tolist(), shares)
 
 
