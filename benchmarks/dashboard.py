@@ -1,13 +1,14 @@
 """How fast the dashboard's pages are drawn in Chromium, and how much they are sent.
 
-Each size is a real profile of a narrow GPT, with none of its statistics thinned, and a run with
-the recommended policy. A page is timed from the click on its link until its charts and grids are
-painted. "First" is on a server that has not yet read the run. A reload also runs the scripts
-again, and in a new tab they are first fetched and compiled.
+Each size has a profile of a narrow GPT and a run with a policy. Both repeat the records of short
+real runs (`tasks/long_runs.py`). A page is timed from the click on its link until its charts and
+grids are painted. "First" is on a server that has not yet read the run. A first visit also has a
+new browser, which has to fetch and compile the scripts.
 """
 
 import argparse
-import math
+import contextlib
+import functools
 import re
 import shutil
 import signal
@@ -21,7 +22,9 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 #: Steps, and blocks of twelve parameters.
-SIZES = {"usual": (1000, 25), "long": (10_000, 25), "wide": (1000, 250)}
+SIZES = {"usual": (1000, 25), "watch": (100_000, 25), "long": (100_000, 25), "wide": (1000, 250)}
+VIEWPORT = {"width": 1280, "height": 900}
+FLAGS = ["--disable-background-networking"]
 PAGES = {
     "Overview": "/runs/1",
     "Redundancy": "/runs/1/redundancy",
@@ -55,36 +58,22 @@ ADJUST = f"""async ([slider, key]) => {{
   await ({PAINTED})(() => file() !== old);
   return performance.now() - started;
 }}"""
-
-
-def record(db, steps, blocks):
-    import torch
-
-    import gradsift
-    from gradsift.demo.text import python_reference
-    from gradsift.demo.workload import Recipe, Training
-    from gradsift.profiler import plan
-
-    torch.set_num_threads(1)
-    plan._BUDGET = math.inf  # Steps this short would be thinned, which would flatter the pages.
-    recipe = Recipe(steps, steps, width=8, context=8, lr=3e-3, depth=blocks, batch=4)
-    for applied in (False, True):
-        training = Training(recipe, python_reference(), steps)
-        pair = training.model, training.optimizer
-        with (
-            gradsift.apply(*pair, gradsift.recommend(db), total_steps=steps, db=db)
-            if applied
-            else gradsift.profile(*pair, db=db, steps=steps)
-        ) as run:
-            for _ in range(steps):
-                run.log(loss=training.step())
+ZOOM = f"""async (from) => {{
+  const plot = document.querySelector('.heat-map .js-plotly-plot');
+  const old = plot.layout.uirevision, started = performance.now();
+  Plotly.relayout(plot, {{'xaxis.range': [from, from + 500]}});
+  await ({PAINTED})(() => plot._fullLayout.uirevision !== old);
+  return performance.now() - started;
+}}"""
 
 
 class Server:
     def __init__(self, db, port="0"):
         command = [sys.executable, "-m", "gradsift", "dashboard", "--port", port, "--db", db]
+        started = time.perf_counter()
         self._process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         self.address = re.search(r"http://[\d.:]+", self._process.stderr.readline()).group()
+        self.start_ms = 1e3 * (time.perf_counter() - started)
 
     def __enter__(self):
         return self
@@ -105,45 +94,44 @@ def summary(ms):
     return f"{statistics.median(ms):.0f} ({min(ms):.0f}–{max(ms):.0f})"
 
 
-def measure(browser, db, rounds):
-    page = browser.new_page(viewport={"width": 1280, "height": 900})
-    answers = []
+def first_visit(launch, db):
+    """From when the command prints its address until the overview is painted."""
+    with contextlib.closing(launch()) as browser:
+        page = browser.new_page(viewport=VIEWPORT)
+        with Server(db) as server:
+            return load(page, server.address), server.start_ms
+
+
+def measure(launch, db, rounds):
+    browser = launch()
+    page, answers = browser.new_page(viewport=VIEWPORT), []
     page.on("response", lambda one: "_dash-update-component" in one.url and answers.append(one))
     first, sent, again = {}, {}, {name: [] for name in PAGES}
     with Server(db) as server:
-        new_tab = load(page, server.address + PAGES["Overview"])
-        page.evaluate(OPEN, PAGES["Redundancy"])
+        load(page, server.address + "/nowhere")
         port = server.address.rpartition(":")[2]
+        for _ in range(rounds + 1):
+            for name, path in PAGES.items():
+                again[name].append(page.evaluate(OPEN, path))
+        page.evaluate(OPEN, PAGES["Policy"] + "?magnitude.on=true")
+        slider = page.locator(".rule [role=slider]:visible").first.element_handle()
+        adjusted = [page.evaluate(ADJUST, [slider, "ArrowRight"]) for _ in range(rounds)]
+        page.evaluate(OPEN, PAGES["Redundancy"])
+        zoomed = [page.evaluate(ZOOM, 100 * number) for number in range(rounds)]
+        page.evaluate(OPEN, "/nowhere")
     for name, path in PAGES.items():
         with Server(db, port):
-            page.evaluate(OPEN, "/nowhere")
             answers.clear()
             first[name] = page.evaluate(OPEN, path)
             sent[name] = len(answers[0].body())
             page.evaluate(OPEN, "/nowhere")
-    with Server(db, port) as server:
-        for _ in range(rounds + 1):
-            for name, path in PAGES.items():
-                again[name].append(page.evaluate(OPEN, path))
-        reloads = [load(page, server.address + PAGES["Overview"]) for _ in range(rounds)]
-        adjusted = {}
-        for name, query in (("as recommended", ""), ("with magnitude on", "?magnitude.on=true")):
-            page.evaluate(OPEN, PAGES["Policy"] + query)
-            slider = page.locator(".rule [role=slider]:visible").first.element_handle()
-            adjusted[name] = [
-                page.evaluate(ADJUST, [slider, "ArrowLeft"]) for _ in range(3 * rounds)
-            ]
+    browser.close()
     print("| Page | First, ms | Again, ms | Sent, KB |\n|---|---|---|---|")
     for name in PAGES:
         print(
             f"| {name} | {first[name]:.0f} | {summary(again[name][1:])} | {sent[name] / 1e3:.0f} |"
         )
-    for name, ms in adjusted.items():
-        print(f"A policy control, {name}: {summary(ms)} ms.")
-    print(
-        f"The overview reloaded: {summary(reloads)} ms; in a new tab: {new_tab:.0f} ms.", flush=True
-    )
-    page.close()
+    print(f"A policy control: {summary(adjusted)} ms. A heat map's zoom: {summary(zoomed)} ms.")
 
 
 def main():
@@ -152,18 +140,28 @@ def main():
     )
     parser.add_argument("sizes", nargs="*", default=list(SIZES), metavar="|".join(SIZES))
     parser.add_argument("--keep", type=Path, help="A folder that keeps the runs for next time.")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--first-visit", action="store_true", help="Measure only that.")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
+        launch = functools.partial(
+            playwright.chromium.launch, executable_path=shutil.which("chromium"), args=FLAGS
         )
         for size in options.sizes:
             db, (steps, blocks) = Path(options.keep or folder) / f"{size}.db", SIZES[size]
             if not db.exists():
-                record(db, steps, blocks)
-            print(f"\n{steps:,} steps, {12 * blocks + 6:,} parameters")
-            measure(browser, db, options.rounds)
+                from tasks import long_runs  # It loads torch.
+
+                profile, applied = long_runs.record(blocks)
+                long_runs.extend(profile, db, steps, watch=size == "watch")
+                long_runs.extend(applied, db, steps)
+            print(f"\n{size}: {steps:,} steps, {12 * blocks + 6:,} parameters")
+            visits, starts = zip(
+                *(first_visit(launch, db) for _ in range(options.rounds)), strict=True
+            )
+            print(f"A first visit: {summary(visits)} ms, after {summary(starts)} ms to start.")
+            if not options.first_visit:
+                measure(launch, db, options.rounds)
 
 
 if __name__ == "__main__":
