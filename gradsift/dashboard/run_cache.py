@@ -43,6 +43,8 @@ class CachedRun:
         self.data = data
         self.info = data.info
         self._estimates = Estimates(data)
+        self._report: advisor.Report | None = None
+        self._reporting = threading.Lock()
         self._remembered: dict[Hashable, object] = {}
 
     def recommendation(
@@ -60,9 +62,11 @@ class CachedRun:
             ),
         )
 
-    @cached_property
+    @property
     def report(self) -> advisor.Report:
-        return advisor.report(self.data, self._estimates)
+        with self._reporting:  # It may take seconds, so a second request waits for the first.
+            self._report = self._report or advisor.report(self.data, self._estimates)
+            return self._report
 
     @cached_property
     def time(self) -> StepTime | None:

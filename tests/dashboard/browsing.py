@@ -28,7 +28,7 @@ def drawn(page):
     """Waits for every chart and grid, and checks that the page fits its window."""
     expect(page.locator("body:not(.waiting) .sheet")).to_be_visible()
     expect(page.locator(".chart:not(:has(.main-svg)), .grid:not(:has(.ag-root))")).to_have_count(0)
-    expect(page.locator(".problem")).to_have_count(0)
+    assert page.locator(".problem").all_text_contents() == []
     assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
 
 

@@ -19,6 +19,7 @@ from tests.dashboard.names import HOSTILE
 from tests.dashboard.servers import Server
 
 expect.set_options(timeout=30_000)
+_SETTLED = "[data-problem='']:not(.waiting) .sheet"
 
 _DISABLED_FEATURES = (
     # Chromium would draw its own hidden address bar for each page, at over a second of CPU time.
@@ -114,11 +115,11 @@ def page(shared_page, server, serve):
     page.unroute_all()
     page.context.set_offline(False)
     page.context.clear_cookies()
-    page.evaluate("location.protocol === 'http:' && sessionStorage.clear()")
-    if page.url.startswith(server.address) and page.locator("[data-problem=''] .sheet").count():
+    if page.url.startswith(server.address) and page.locator(_SETTLED).count():
         serve(Path(__file__).with_name("absent.db"))
         visit(page, f"{server.address}/nowhere")  # A page that does not poll.
-    else:
+    page.evaluate("location.protocol === 'http:' && sessionStorage.clear()")
+    if not page.url.endswith("/nowhere"):
         page.goto("about:blank")
     assert found == []
 

@@ -1,11 +1,14 @@
 """Servers for browser tests, on loopback."""
 
 import contextlib
+import http.client
+import http.server
 import re
 import signal
 import socket
 import subprocess
 import threading
+from urllib.parse import urlsplit
 
 import uvicorn
 
@@ -63,3 +66,41 @@ def dashboard_command(db, *options):
         finally:
             process.send_signal(signal.SIGINT)
         assert (process.communicate(timeout=30)[1], process.returncode) == ("", 0)
+
+
+class _Forwarder(http.server.BaseHTTPRequestHandler):
+    """Passes on what is under the server's `prefix`, without that prefix."""
+
+    def do_GET(self):
+        if not self.path.startswith(f"{self.server.prefix}/"):
+            self.send_error(404)
+            return
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        headers = dict(self.headers) | {"Host": "localhost"}
+        with contextlib.closing(http.client.HTTPConnection(self.server.upstream)) as upstream:
+            upstream.request(
+                self.command, self.path.removeprefix(self.server.prefix), body, headers
+            )
+            answer = upstream.getresponse()
+            self.send_response_only(answer.status)
+            for name, value in answer.getheaders():
+                if name.lower() != "transfer-encoding":
+                    self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(answer.read())
+
+    def do_POST(self):
+        self.do_GET()
+
+
+@contextlib.contextmanager
+def reverse_proxy(address):
+    """Gives the same path on a port of its own."""
+    upstream = urlsplit(address)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Forwarder) as proxy:
+        proxy.upstream, proxy.prefix = upstream.netloc, upstream.path
+        threading.Thread(target=proxy.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{proxy.server_port}{upstream.path}"
+        finally:
+            proxy.shutdown()

@@ -156,6 +156,7 @@ def test_away_from_loopback_a_token_is_always_required(runs_db, monkeypatch, cap
     apps = []
     monkeypatch.setenv("GRADSIFT_TOKEN", given)
     monkeypatch.setattr(asgi, "gc", Mock())
+    monkeypatch.setattr(asgi, "sys", Mock())
     monkeypatch.setattr("uvicorn.Server.run", lambda self, sockets: apps.append(self.config.app))
     asgi.serve(runs_db, PublicSocket())
     said = capsys.readouterr().err

@@ -4,23 +4,26 @@ window.gradsiftConnection = {
   watch(onFailure) {
     const TIMEOUT_MS = 30000;
     const plainFetch = window.fetch;
-    let latest = 0;
+    let latest = null;
 
     window.fetch = async (url, options) => {
       if (!String(url).includes("_dash-update-component")) return plainFetch(url, options);
-      const number = (latest += 1);
+      // Dash would show a late answer in place of the one that overtook it.
+      latest?.abort();
+      const own = (latest = new AbortController());
+      const signal = AbortSignal.any([own.signal, AbortSignal.timeout(TIMEOUT_MS)]);
       let [answer, problem] = [new Response(null, { status: 204 }), "unreachable"];
       try {
-        const sent = await plainFetch(url, { ...options, signal: AbortSignal.timeout(TIMEOUT_MS) });
+        const sent = await plainFetch(url, { ...options, signal });
         // A proxy may answer with its own sign-in page.
         const isOurs = sent.headers.get("Content-Type")?.includes("json");
         if (sent.ok && isOurs) [answer, problem] = [new Response(await sent.text(), sent), ""];
         else if (sent.ok || sent.status === 401) problem = "signed-out";
         else if (sent.status < 502) problem = "refused";
       } catch {
-        // The server is unreachable. Dash is told that nothing has changed.
+        // Dash is told that nothing has changed.
       }
-      if (number === latest) {
+      if (own === latest) {
         document.body.dataset.problem = problem;
         if (problem) onFailure();
       }

@@ -8,6 +8,9 @@ import gc
 import os
 import secrets
 import socket
+import sys
+import threading
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
@@ -16,6 +19,7 @@ from fastapi import FastAPI
 from fastapi.middleware.gzip import GZipMiddleware
 
 from gradsift.dashboard.run_cache import RunCache
+from gradsift.dashboard.server import router
 from gradsift.dashboard.server.access import AccessMiddleware, is_loopback
 from gradsift.dashboard.server.dash_app import create_dash
 from gradsift.dashboard.server.routes import create_api
@@ -28,7 +32,14 @@ def create_app(
     db: Database, *, local_only: bool = True, token: str | None = None, root: str = ""
 ) -> FastAPI:
     cache, links = RunCache(db), Links(root)
-    app = FastAPI(openapi_url=None)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        # The home page's run is read while the user opens a browser, and that loads its scripts.
+        threading.Thread(target=router.draw, args=(cache, links, "/"), daemon=True).start()
+        yield
+
+    app = FastAPI(openapi_url=None, lifespan=lifespan)
     # An app of its own, or an unknown /api path would fall through to Dash and answer 200.
     app.mount("/api", create_api(cache, links))
     # On the main thread, making a Dash app replaces the process's SIGINT and SIGTERM handlers.
@@ -70,5 +81,7 @@ def serve(db: Database, listener: socket.socket, page: str = "/", root: str = ""
     # A large run is a few hundred thousand small records, which would set off many collections.
     gc.freeze()
     gc.set_threshold(100_000)
+    # Or each script would wait many times for a thread that works on a run.
+    sys.setswitchinterval(0.001)
     with contextlib.suppress(KeyboardInterrupt):
         uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 import threading
+import time
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -89,11 +90,15 @@ def create_dash(cache: RunCache, links: Links) -> Dash:
         index_string=(ASSETS / "index.html").read_text("utf-8"),
     )
     app.server.config["MAX_CONTENT_LENGTH"] = _LARGEST_REQUEST
+    # Otherwise the largest script is not even fetched until the first chart has arrived.
+    app.scripts.append_script(
+        {"namespace": "plotly", "relative_package_path": "package_data/plotly.min.js"}
+    )
     app.layout = _layout(links)
     sent: OrderedDict[str, dict[tuple[str, str], Any]] = OrderedDict()
     lock = threading.Lock()
 
-    # It goes by state, never by what triggered it: Dash drops a call that another overtakes.
+    # It goes by state, never by what triggered it: a call that another overtakes is dropped.
     @app.callback(
         Output("page", "children"),
         Output("shown", "data"),
@@ -106,6 +111,7 @@ def create_dash(cache: RunCache, links: Links) -> Dash:
             raise PreventUpdate
         shown = shown or {}
         same_visit = shown.get("address", {}).get("visit") == address["visit"]
+        started = time.thread_time()
         rendered = router.draw(cache, links, address["href"], again=same_visit)
         parts, key = rendered.builder.parts, secrets.token_hex(8)
         with lock:
@@ -121,7 +127,9 @@ def create_dash(cache: RunCache, links: Links) -> Dash:
             ]
             for kind, outputs in zip(PARTS, ctx.outputs_list[2:], strict=True)
         ]
-        wait = _SOON_MS if rendered.builder.refresh_soon else _POLL_MS
+        # Watching a large run must leave most of a core to the training.
+        wait = max(_POLL_MS, 3e3 * (time.thread_time() - started) * same_visit)
+        wait = _SOON_MS if rendered.builder.refresh_soon else wait
         now = {
             "address": address,
             "href": rendered.href,

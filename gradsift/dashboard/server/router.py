@@ -15,7 +15,7 @@ from gradsift.dashboard.run_cache import CachedRun, RunCache
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.links import Links
 from gradsift.dashboard.ui.page_builder import PageBuilder
-from gradsift.errors import GradsiftError, UnknownRunError, say
+from gradsift.errors import GradsiftError, StoreError, UnknownRunError, say
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,10 @@ def draw(cache: RunCache, links: Links, href: str, *, again: bool = False) -> Re
             f"This page could not be drawn ({type(error).__name__}: {error}). The run may be "
             "damaged. The terminal that serves the dashboard has the details."
         )
-    title = "Not found" if isinstance(problem, UnknownRunError) else "Nothing to show"
+    is_unknown = isinstance(problem, UnknownRunError)
+    title = "Not found" if is_unknown else "Nothing to show"
     builder = PageBuilder(query, links, cache.db)
+    builder.live = isinstance(problem, StoreError) and not is_unknown  # It may come back.
     back = builder.link("See all runs", links.to("runs"), "button")
     content = [widgets.message(title, str(problem), back, kind="problem")]
     return RenderedPage(title, _with_query(address.path, query), content, builder, is_problem=True)
