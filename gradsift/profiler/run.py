@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from gradsift.attach.compat import autograd, shards
 from gradsift.attach.distributed.channel import RankChannel
-from gradsift.attach.graph.folds import CallFolder
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.hooks.clipping import Clip
 from gradsift.attach.lifecycle.opening import AnyWriter, open_run
@@ -129,7 +128,6 @@ class ProfileRun(Run):
         self._full = detail == "full"
         self._probed: ProbedStep | None = None
         self._probe_history = ProbeHistory()
-        self._folder = CallFolder(target)
         self._broke = False
         self._described = False
         self._changes = 0
@@ -178,10 +176,10 @@ class ProfileRun(Run):
         probes = self._probes and plan.probes(step)
         reads_graph = probes or tracing is not None or plan.reads_activations(step)
         if not reads_graph or not tracer.possible or self._target.compiled:
-            self._folder.fold(())
+            tracer.fold(())
             return
         model = tracer.model or self._target.describe()
-        self._folder.fold(() if tracer.needs_every_node else model.recurrent)
+        tracer.fold(model.recurrent)
         # Only a recurrent layer's later probes decide what is recommended.
         history = self._probe_history
         affordable = plan.budget.affords(history.probe_ms * plan.probes_left(step))
@@ -209,7 +207,6 @@ class ProfileRun(Run):
             self._probed.remove()
             self._probed = None
         self._probe_history.probe_ms = self._probe_history.timing_ms = 0.0
-        self._folder.fold(())
         if self._changes > _MOST_CHANGES and self._tracer.possible:
             self._tracer.give_up(f"the model has changed more than {_MOST_CHANGES} times")
         # Part of this step may have passed, so the traces start with the next.
@@ -321,7 +318,6 @@ class ProfileRun(Run):
 
     def _detach(self) -> None:
         self._tracer.remove()
-        self._folder.fold(())
         self._clips.remove()
         self._derivatives.remove()
         for watch in self._watches:

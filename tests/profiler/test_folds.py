@@ -97,10 +97,13 @@ class Ticking(TorchDispatchMode):
 def test_a_folded_call_has_all_of_its_time_and_its_weights_share(name, monkeypatch):
     monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
     monkeypatch.setattr("gradsift.profiler.kernels.kernel_step.MOST_NODES", 0)
+    monkeypatch.setattr("gradsift.profiler.timing.recurrent_share.in_dispatch_mode", bool)
     with Ticking() as clock:
-        train(name, 8)
-    timings = gradsift.load().frame("timings").set_index(["step", "layer"])
-    columns = ["backward_ms", "weight_grad_ms"]
-    whole, folded = (timings.loc[step][columns].to_numpy() for step in (2, 7))
-    assert timings.loc[7, "rnn"]["weight_grad_ms"] > 5
-    np.testing.assert_allclose(folded, whole, atol=1e-6)
+        train(name, 3)
+        never_fold(monkeypatch)
+        train(name, 3)
+    folded, whole = (gradsift.load(run=run).frame("timings").set_index("layer") for run in (1, 2))
+    np.testing.assert_allclose(folded["backward_ms"], whole["backward_ms"], atol=1e-6)
+    # Node by node, one multiplication that only the weights need counts as the input's.
+    np.testing.assert_allclose(folded["weight_grad_ms"], whole["weight_grad_ms"], rtol=0.07)
+    assert 5 < folded["weight_grad_ms"]["rnn"] < 0.4 * folded["backward_ms"]["rnn"]

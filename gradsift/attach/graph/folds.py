@@ -26,9 +26,11 @@ class CallFolder:
     """Notes on the nodes of a call's outputs which nodes its inputs have."""
 
     def __init__(self, target: Target) -> None:
+        #: By layer, its first folded call, with tensors that have shapes but no data.
+        self.calls: dict[str, Recurrence] = {}
         self._target = target
         self._next_number = target.error_handler.wrap(autograd.next_sequence_number)
-        self._mark = target.error_handler.wrap(_mark)
+        self._mark = target.error_handler.wrap(self._mark_outputs)
         self._watch = RecurrenceWatch(target, self._on_call, lambda layer, why: None)
 
     def fold(self, layers: Sequence[str]) -> None:
@@ -40,18 +42,26 @@ class CallFolder:
     def _on_call(self, layer: str, call: Recurrence) -> tuple[Tensor, ...]:
         first = self._next_number()
         outputs = call.native()
-        self._mark(call, outputs, first)
+        self._mark(layer, call, outputs, first)
         return outputs
 
-
-def _mark(call: Recurrence, outputs: Sequence[Tensor], first: int | None) -> None:
-    # A fold would hide from a probe that reading a saved tensor calls a hook.
-    if first is None or autograd.next_sequence_number() - first < _FEWEST_NODES or hooks_are_on():
-        return
-    inputs = [get_gradient_edge(one).node if one.requires_grad else None for one in call.tensors()]
-    for output in outputs:
-        if output.grad_fn is not None:
-            output.grad_fn.metadata[_INPUTS] = inputs  # type: ignore[index]
+    def _mark_outputs(
+        self, layer: str, call: Recurrence, outputs: Sequence[Tensor], first: int | None
+    ) -> None:
+        if first is None or autograd.next_sequence_number() - first < _FEWEST_NODES:
+            return
+        # A fold would hide from a probe that reading a saved tensor calls a hook.
+        if hooks_are_on() or not call.x.is_cpu:
+            return
+        tensors = call.tensors()
+        inputs = [get_gradient_edge(one).node if one.requires_grad else None for one in tensors]
+        for output in outputs:
+            if output.grad_fn is not None:
+                output.grad_fn.metadata[_INPUTS] = inputs  # type: ignore[index]
+        if layer not in self.calls:
+            self.calls[layer] = call.on(
+                [one.new_empty(one.shape, device="meta") for one in tensors]
+            )
 
 
 def folded_inputs(node: Any) -> list[Any] | None:

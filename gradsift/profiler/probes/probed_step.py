@@ -28,7 +28,7 @@ from gradsift.highway.replay import RecordedCall, observe
 from gradsift.profiler.budget import Budget
 from gradsift.profiler.probes import safety
 from gradsift.profiler.probes.recurrent_timing import time_recurrent_calls
-from gradsift.profiler.probes.sweeps import ProbeHistory, Sweeps
+from gradsift.profiler.probes.sweeps import REFINING_SHARE, ProbeHistory, Sweeps
 from gradsift.records import Model, Probe, label
 
 # A decoder that is called once for each token has nothing to run in parallel.
@@ -149,7 +149,7 @@ class ProbedStep:
         if probe is None:
             self._why = "the gradient was zero or not finite"
             return None
-        if not calls or not self._budget.affords(history.timing_ms):
+        if not calls or not self._budget.affords(history.timing_ms, share=REFINING_SHARE):
             return probe
         started, deepest = time.perf_counter(), max(level.k or 0 for level in probe.levels)
         timings = time_recurrent_calls(calls, deepest, self._clock)

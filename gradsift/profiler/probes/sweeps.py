@@ -31,7 +31,8 @@ _LEAST, _SHORT = 3, 6
 _MOST_SECONDS, _MOST_BYTES = 3.0, 256 << 20
 # Besides one for each level: the true gradient, the part above the joins, and three being compared.
 _OTHER_SAMPLES = 5
-_SHARE_OF_BUDGET = 0.2
+#: The share of the budget that is left which a probe may spend on an answer that it already has.
+REFINING_SHARE = 0.2
 
 
 @dataclasses.dataclass
@@ -124,7 +125,7 @@ class Sweeps:
     def _has_answer(self, cosine: float) -> bool:
         """Each level through depth costs a backward pass, so more is sought only in spare time."""
         return cosine >= MIN_COSINE and not self._budget.affords(
-            1e3 * (time.perf_counter() - self._started), share=_SHARE_OF_BUDGET
+            1e3 * (time.perf_counter() - self._started), share=REFINING_SHARE
         )
 
     def _is_spent(self, k: int, tried: int, *, repeats: int = 1, kept: int = 0) -> bool:

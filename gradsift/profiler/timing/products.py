@@ -22,7 +22,7 @@ class ProductTimes:
 
     def __init__(self) -> None:
         self._seconds: dict[tuple[int | None, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
-        #: By recurrent layer: its weights' share of the latest call that was timed node by node.
+        #: By recurrent layer: its weights' share of the time of a folded call.
         self.recurrent: dict[int | None, float] = {}
 
     def add(self, module: int | None, node: str, seconds: Sequence[float]) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from gradsift.attach.compat import autograd
 from gradsift.attach.device.clock import Clock
 from gradsift.attach.device.timeline import Timeline
 from gradsift.attach.graph.calls import MOST_CALLS, ModuleCalls
+from gradsift.attach.graph.folds import CallFolder
 from gradsift.attach.graph.garbage import collector_paused
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.graph.pass_selector import MOST_PASSES
@@ -20,6 +21,7 @@ from gradsift.profiler.kernels.kernel_step import KernelStep, why_no_kernels
 from gradsift.profiler.plan import Plan, Tracing
 from gradsift.profiler.timing.launches import LaunchWatch
 from gradsift.profiler.timing.products import ProductTimes
+from gradsift.profiler.timing.recurrent_share import weights_share
 from gradsift.profiler.timing.timed_step import TimedStep
 from gradsift.profiler.timing.typical_step import TypicalStep, step_times
 from gradsift.records import Model
@@ -53,6 +55,7 @@ class StepTracer:
         self._splits = ProductTimes()
         self._current: StructureStep | TimedStep | KernelStep | None = None
         self._earlier: ModuleCalls | None = None
+        self._folder = CallFolder(target)
         self._launches = LaunchWatch(clock)
         self._compiled = CompiledTracer(target, clock, writer, probes=probes)
         self._kernels_due = self._has_warm_kernels = False
@@ -75,11 +78,9 @@ class StepTracer:
         """That of the step, if it is a timed one."""
         return self._current.timeline if isinstance(self._current, TimedStep) else None
 
-    @property
-    def needs_every_node(self) -> bool:
-        """The first timed step finds out how a recurrent call's time divides, for the others."""
-        first = isinstance(self._current, TimedStep) and not self._timed_steps
-        return first or isinstance(self._current, KernelStep)
+    def fold(self, layers: Sequence[str]) -> None:
+        """Take these layers' calls in this step as one node, unless kernels are being traced."""
+        self._folder.fold(() if isinstance(self._current, KernelStep) else layers)
 
     def begin(self, tracing: Tracing | None) -> None:
         if self._target.compiled:
@@ -127,6 +128,7 @@ class StepTracer:
         self._typical = TypicalStep(list(self._target.module_names))
         self._splits = ProductTimes()
         self._may_probe, self._has_warm_kernels, self._timed_steps = self._probes, False, 0
+        self._folder.calls.clear()
         self._compiled.forget_model()
 
     def on_backward(self, backward: Backward) -> Callable[[], None] | None:
@@ -186,6 +188,8 @@ class StepTracer:
         elif current.graph_tracer.passes:
             typical, self._has_timed, self.outdated_at = self._typical, True, None
             self._timed_steps, self._timing_ms = self._timed_steps + 1, 1e3 * pending.overhead_s
+            if self._probes and self._timed_steps == 1:
+                self._split_folded_calls()
             pending.jobs.append(lambda done: self._store_timings(current, typical, done))
 
     def _end_compiled(self, pending: PendingStep) -> None:
@@ -199,6 +203,7 @@ class StepTracer:
 
     def remove(self) -> None:
         self._compiled.remove()
+        self._folder.fold(())
         if self._current is not None:
             self._current.remove()
         self._current = None
@@ -237,6 +242,11 @@ class StepTracer:
                 f"{MOST_PASSES} passes with {current.selector.most_nodes:,} operations in all, "
                 "and the repeats of those."
             )
+
+    def _split_folded_calls(self) -> None:
+        for layer, call in self._folder.calls.items():
+            if (share := weights_share(call, self._clock)) is not None:
+                self._splits.recurrent[self._target.module_names.index(layer)] = share
 
     def _store_timings(self, timed: TimedStep, typical: TypicalStep, pending: PendingStep) -> None:
         with collector_paused():

@@ -159,18 +159,13 @@ class TimedStep:
             seconds = [factor * totals.get((number, index), 0.0) for index in range(len(seen.ops))]
             shares = [splits.shares(*pair) for pair in zip(owners, seen.ops, strict=True)]
             parts = _weight_parts(seen.ops, shares)
-            unrolled = []
-            for span in self._unrolled(seen.ops, owners):
-                layer = owners[span.start]
-                folded = [index for index in span if seen.ops[index].folded]
-                for index in folded:
-                    parts[index] = splits.recurrent.get(layer, _EVEN)
-                part = sum(seconds[n] * parts[n] for n in span) / (
-                    sum(seconds[n] for n in span) or 1
-                )
-                unrolled.append((span, part))
-                if not folded:
-                    splits.recurrent[layer] = part
+            for index, op in enumerate(seen.ops):
+                if op.folded:
+                    parts[index] = splits.recurrent.get(owners[index], _EVEN)
+            unrolled = [
+                (ops, sum(seconds[n] * parts[n] for n in ops) / (sum(seconds[n] for n in ops) or 1))
+                for ops in self._unrolled(seen.ops, owners)
+            ]
             outside = [
                 op.sequence is not None and (owner is None or index in seen.scalars)
                 for index, (op, owner) in enumerate(zip(seen.ops, owners, strict=True))
