@@ -17,13 +17,15 @@ from gradsift.records import Level, RecurrentTiming
 
 # A short call is noisier, and cheaper to repeat.
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_S = 2, 6, 0.05
+# Fewer iterations take less time than the noise.
+_LEAST_TIMED_K = 8
 
 
 def time_recurrent_calls(
     calls: Sequence[RecordedCall], k: int, clock: Clock
 ) -> tuple[RecurrentTiming, ...]:
-    """Highway-BP is timed at 0 and at `k`. A layer's calls add up."""
-    k = max(k, 1)
+    """Highway-BP is timed at 0, and at `k` or higher. A layer's calls add up."""
+    k = max(k, _LEAST_TIMED_K)
     timed = []
     for one in calls:
         rounds: list[Callable[[], list[float]]] = []
@@ -46,7 +48,8 @@ def _round(one: RecordedCall, k: int, clock: Clock) -> Callable[[], list[float]]
     setting = recurrent.MutableLevel(Level())
     with one.as_called():
         outputs, forward = clock.stopwatch(lambda: recurrent.run(call, setting))
-    seed = torch.ones_like(outputs[0])
+    # Contiguous, as a head's gradient is. A batch-first output is not, which would flatter us.
+    seed = outputs[0].new_ones(outputs[0].shape)
     ours = []
     for setting.level in (Level(), Level(0), Level(k)):
         ours.append(clock.stopwatch(lambda: torch.autograd.grad(outputs[0], leaves, seed, True))[1])
