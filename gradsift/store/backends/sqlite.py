@@ -23,6 +23,11 @@ from gradsift.store.location import USE_ANOTHER, foreign_database_error
 _APPLICATION_ID = int.from_bytes(b"grsf")
 # A reader of an earlier snapshot holds a checkpoint back.
 _READERS_WAIT_S = 2.0
+# Each reading has an engine of its own, and compiling its statements would take longer than
+# running them. Engines can share what is compiled only if they share a dialect.
+_TEMPLATE = sa.create_engine("sqlite://", poolclass=sa.NullPool)
+_TEMPLATE.connect().close()  # A dialect learns SQLite's version from its first connection.
+_compiled: dict[Any, Any] = {}
 
 
 def damaged_error(path: Path) -> StoreError:
@@ -42,12 +47,17 @@ def _connect(path: Path, options: str, wait_s: float) -> sqlite3.Connection:
 
 
 def _engine(path: Path, options: str, wait_s: float, *, pragma: str, begin: str) -> sa.Engine:
-    def connect() -> sqlite3.Connection:
+    def connect() -> Any:
         connection = _connect(path, options, wait_s)
         connection.execute(f"PRAGMA {pragma}").fetchall()
         return connection
 
-    engine = sa.create_engine("sqlite://", creator=connect, poolclass=sa.StaticPool)
+    engine = sa.Engine(
+        sa.StaticPool(connect, dialect=_TEMPLATE.dialect),
+        _TEMPLATE.dialect,
+        _TEMPLATE.url,
+        execution_options={"compiled_cache": _compiled},
+    )
     sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(begin))
     return engine
 
