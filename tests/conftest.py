@@ -15,7 +15,7 @@ from gradsift.advisor.cost.reliability import UNRELIABLE
 from gradsift.attach.compat import kineto, patches
 from gradsift.profiler import budget
 from tests import zoo
-from tests.forking import fork_server
+from tests.forking import FORKED_PYTHON, fork_server
 from tests.timings import store_as_a_real_run
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -53,10 +53,18 @@ _SLOWEST_FILES = (
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # At the default of 700, collecting takes a twentieth of the time.
     if not hasattr(config, "workerinput"):  # The workers of pytest-xdist share their parent's.
         stack = contextlib.ExitStack()
         stack.enter_context(fork_server())
         config.add_cleanup(stack.close)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    """The workers start with the libraries loaded, too."""
+    for spec in specs:
+        spec.python = FORKED_PYTHON
 
 
 def pytest_collection_modifyitems(items):
@@ -68,7 +76,6 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """Spare each later walk of the heap the millions of objects that the libraries hold."""
     gc.freeze()
-    gc.set_threshold(20_000)  # At the default of 700, collecting takes a twentieth of the time.
 
 
 @pytest.fixture(autouse=True, scope="module")

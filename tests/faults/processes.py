@@ -13,7 +13,8 @@ import torch
 from tests.store.runs import LONG_S
 
 CONTEXT = multiprocessing.get_context("forkserver")
-_LOADED = ["gradsift.profiler", "torch._dynamo", "pytest", "tests.zoo", "tests.reference"]
+# A child imports the module of the function that it is given.
+_LOADED = ["gradsift.profiler", "torch._dynamo", "tests.faults.test_store_faults"]
 
 
 def pool(size):

@@ -3,7 +3,9 @@
 `multiprocessing`'s fork server would not do: its children skip `atexit`, where runs end.
 """
 
+import atexit
 import contextlib
+import ctypes
 import gc
 import importlib
 import marshal
@@ -16,12 +18,14 @@ import socket
 import sys
 import threading
 import types
+import weakref
 from pathlib import Path
 
 PRELOADED = [
     *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.launcher"),
     *("alembic.command", "sqlalchemy.dialects.sqlite", "pandas", "rich.progress", "typer", "yaml"),
     *("dash", "dash_ag_grid", "dash_mantine_components", "fastapi", "uvicorn"),
+    *("pydantic.dataclasses", "pydantic.functional_serializers", "psutil"),
 ]
 
 
@@ -41,10 +45,22 @@ def serve(listener):
 
 def preload():
     gc.disable()
+    libraries = set()
+    atexit.register(spare_from_teardown, libraries)  # The first to be registered runs last.
     for name in PRELOADED:
         importlib.import_module(name)
+    libraries.update(sys.modules.keys() - {"__main__"})
+    libraries -= {name for name in libraries if name.split(".")[0] in sys.stdlib_module_names}
+    for finalizer in list(weakref.finalize._registry):
+        finalizer.atexit = False
     gc.freeze()
     gc.enable()
+
+
+def spare_from_teardown(names):
+    """Freeing the libraries takes longer than most programs. All else is torn down as usual."""
+    modules = [sys.modules.pop(name, None) for name in names]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(modules))
 
 
 def fork_and_report(client):
