@@ -15,7 +15,7 @@ import functools
 import types
 
 import torch
-from torch.utils import _pytree, backend_registration
+from torch.utils import backend_registration
 
 aten = torch.ops.aten
 LAUNCH_S, EVENT_S = 10e-6, 4e-6
@@ -144,6 +144,13 @@ def _is_ours(value):
     return isinstance(value, torch.Tensor) and value.device.type == "sim"
 
 
+def _mapped(function, value):
+    """Torch's `tree_map` would take half of an operator's time."""
+    if isinstance(value, list | tuple):
+        return type(value)(_mapped(function, one) for one in value)
+    return function(value)
+
+
 def _run(op, *args, **kwargs):
     if op.is_view or op.overloadpacket is aten.set_:
         return op.redispatch(_CPU, *args, **kwargs)
@@ -164,10 +171,13 @@ def _run(op, *args, **kwargs):
         given[id(host)] = value, host
         return host
 
-    def wrap(tensor):
-        return given[id(tensor)][0] if id(tensor) in given else _on_device(tensor)
+    def wrap(value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        return given[id(value)][0] if id(value) in given else _on_device(value)
 
-    args, kwargs = _pytree.tree_map(unwrap, (args, kwargs))
+    args = _mapped(unwrap, args)
+    kwargs = {name: _mapped(unwrap, value) for name, value in kwargs.items()}
     # Torch hands Python a number in place of the tensor that it had wrapped it in.
     args = [
         torch.tensor(value)
@@ -183,7 +193,7 @@ def _run(op, *args, **kwargs):
     if op in _WAITING:
         state.copies += 1
         state.wait_until(state.done_at)
-    return _pytree.tree_map_only(torch.Tensor, wrap, result)
+    return _mapped(wrap, result)
 
 
 def _copy(destination, source, non_blocking=False):

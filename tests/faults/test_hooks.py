@@ -61,7 +61,7 @@ def start():
     return model, torch.optim.AdamW(model.parameters())
 
 
-def train(model, optimizer, run=None):
+def train(model, optimizer, run=None, steps=range(STEPS)):
     def closure():
         optimizer.zero_grad()
         loss = CASE.loss(model)
@@ -69,7 +69,7 @@ def train(model, optimizer, run=None):
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         return loss
 
-    for step in range(STEPS):
+    for step in steps:
         loss = optimizer.step(closure) if step % 2 else (closure(), optimizer.step())[0]
         with torch.no_grad():
             CASE.loss(model.eval())
@@ -88,6 +88,7 @@ def on_calls(action):
 
 
 def reached(attach):
+    """Each function, and the step that first calls it."""
     found = {}
 
     def note(frame, *_):
@@ -95,12 +96,13 @@ def reached(attach):
         resumed = code.co_flags & inspect.CO_GENERATOR
         plain = not resumed and not code.co_name.startswith("<")
         if code.co_filename.startswith(HOOKED) and plain and code.co_qualname not in DISPATCH:
-            found[code] = None
+            found.setdefault(code, step)
 
     model, optimizer = start()
     with attach(model, optimizer) as run, on_calls(note):
-        train(model, optimizer, run)
-    return list(found)
+        for step in range(STEPS):
+            train(model, optimizer, run, [step])
+    return found
 
 
 def failing_in(code):
@@ -117,24 +119,28 @@ def test_a_bug_in_the_profiler_never_reaches_the_loop(hooks_left, monkeypatch):
     monkeypatch.setattr("gradsift.profiler.probes.recurrent_timing._ENOUGH_S", 0)
     # Looking for another profiler walks the whole heap.
     monkeypatch.setattr("gc.get_referrers", lambda _: [])
-    train(*(plain := start()))
-    expected, wrong = everything(*plain), []
+    plain, expected, wrong = start(), [], []
+    for step in range(STEPS + 1):
+        train(*plain, steps=[step])
+        expected.append(everything(*plain))
     reached(gradsift.profile)  # Some functions run once in a process.
     functions = reached(gradsift.profile)
     assert len(functions) > 150
-    for code in functions:
+    for code, step in functions.items():
         model, optimizer = start()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             with gradsift.profile(model, optimizer) as run:
+                train(model, optimizer, run, range(step))
                 with failing_in(code):
-                    train(model, optimizer, run)
+                    train(model, optimizer, run, [step, step + 1])
                 left = hooks_left(optimizer)
         said = [str(one.message) for one in caught if one.category is gradsift.GradsiftWarning]
         stopped = len(said) == 1 and "Bug" in said[0] and not left
         # A probe that fails is left out, with a note, and the profile goes on.
         noted = not said and "a pass failed (Bug" in "".join(gradsift.load()._data.info.notes)
-        if everything(model, optimizer) != expected or not (stopped or noted) or hooks_left():
+        changed = everything(model, optimizer) != expected[step + 1]
+        if changed or not (stopped or noted) or hooks_left():
             wrong.append((code.co_qualname, said, left, hooks_left()))
     assert not wrong, "\n".join(map(str, wrong))
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import runpy
 import shutil
 import signal
@@ -240,7 +241,8 @@ def test_under_checkpointing_a_frozen_prefix_ends_the_backward_pass(policy, reen
 @pytest.mark.parametrize("name", ["lightning", "transformers", "accelerate"])
 def test_the_example_runs(name):
     source = (Path(__file__).parents[2] / f"examples/with_{name}.py").read_text()
-    Path("example.py").write_text(source.replace("= 100\n", "= 21\n").replace("= 60", "= 21"))
+    source = source.replace("= 100\n", "= 21\n").replace("= 60", "= 21")
+    Path("example.py").write_text(re.sub(r"(depth|num_hidden_layers)=4", r"\1=2", source))
     runpy.run_path("example.py")
     for run in ("profiled", "faster"):
         found = gradsift.load(run=run)

@@ -66,9 +66,8 @@ RULES = {
 }
 
 
-@pytest.mark.parametrize("break_at", [0, 1, 7, 8])
 @pytest.mark.parametrize("kinds", [*([kind] for kind in RULES), list(RULES)], ids="+".join)
-def test_a_resumed_run_is_bit_identical(kinds, break_at, policy):
+def test_a_resumed_run_is_bit_identical(kinds, policy):
     warnings.filterwarnings("ignore", "The min_gap guard")
     chosen = policy(*map(RULES.get, kinds), warmup="20%", ramp="30%", min_gap=2)
     case, model, optimizer = zoo.start("pre_ln")
@@ -77,20 +76,21 @@ def test_a_resumed_run_is_bit_identical(kinds, break_at, policy):
     expected = everything(model, optimizer)
     assert set(gradsift.load().frame("skips")["rule"]) == set(kinds)
 
-    case, model, optimizer = zoo.start("pre_ln")
-    with gradsift.apply(model, optimizer, chosen, total_steps=12) as run:
-        zoo.train(case, model, optimizer, break_at)
-        states = [part.state_dict() for part in (model, optimizer, run)]
-        torch.save([states, torch.get_rng_state()], "checkpoint.pt")
-    case, model, optimizer = zoo.start("pre_ln", seed=1)
-    with gradsift.apply(model, optimizer, chosen, total_steps=12) as run:
-        states, random_state = torch.load("checkpoint.pt", weights_only=True)
-        for part, state in zip((model, optimizer, run), states, strict=True):
-            part.load_state_dict(state)
-        torch.set_rng_state(random_state)
-        zoo.train(case, model, optimizer, 12 - break_at)
-    assert everything(model, optimizer) == expected
-    assert gradsift.load().frame("steps")["step"].tolist() == list(range(break_at, 12))
+    for break_at in (0, 1, 7, 8):
+        case, model, optimizer = zoo.start("pre_ln")
+        with gradsift.apply(model, optimizer, chosen, total_steps=12) as run:
+            zoo.train(case, model, optimizer, break_at)
+            states = [part.state_dict() for part in (model, optimizer, run)]
+            torch.save([states, torch.get_rng_state()], "checkpoint.pt")
+        case, model, optimizer = zoo.start("pre_ln", seed=1)
+        with gradsift.apply(model, optimizer, chosen, total_steps=12) as run:
+            states, random_state = torch.load("checkpoint.pt", weights_only=True)
+            for part, state in zip((model, optimizer, run), states, strict=True):
+                part.load_state_dict(state)
+            torch.set_rng_state(random_state)
+            zoo.train(case, model, optimizer, 12 - break_at)
+        assert everything(model, optimizer) == expected, break_at
+        assert gradsift.load().frame("steps")["step"].tolist() == list(range(break_at, 12))
 
 
 def test_a_state_that_does_not_belong_is_refused(policy):
