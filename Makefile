@@ -26,8 +26,10 @@ lint: .venv/installed-dev
 gpu-check: .venv/installed-dev
 	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
+# The pip that comes with Python 3.11 takes twice as long to choose the wheels.
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+	$@ -m pip install --quiet --constraint constraints.txt --upgrade pip
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) .
