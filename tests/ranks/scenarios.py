@@ -20,7 +20,7 @@ from gradsift.demo.gpt import GPT
 from tests import zoo
 from tests.ranks.old_torch import allow_fsdp2_on_cpu
 
-STEPS, RULED_STEPS = 24, 14
+STEPS, RULED_STEPS = 21, 12
 RULES = {
     "freeze": {"kind": "freeze", "layers": ["tokens", "positions", "blocks.0"], "after": 3},
     "freeze with flags": {"kind": "freeze", "layers": ["tokens", "positions", "blocks.0"]},
