@@ -51,6 +51,7 @@ SECTIONS = {
 GUARDS = {"warmup": 0.1, "ramp": 0.1, "min_gap": 3, "max_skipped": 0.3, "min_density": 0.05}
 EVERY_RULE = "kind layers exclude after until reason"
 RULES = {
+    "rows": {"variance": 0.2},
     "freeze": {"clear_flags": True},
     "periodic": {"skip_every": 3, "fill": "stale"},
     "magnitude": {"threshold": 0.5, "fill": "stale"},
@@ -103,11 +104,11 @@ TABLES = {
 #: A result may hold more, which is private.
 RESULTS = {
     "run": "id name kind status steps planned_steps model device detail started notes",
-    "report": "run verdict time policy notes findings layers highway time_saved held spikes",
+    "report": "run verdict advice time policy notes findings layers highway time_saved held spikes",
     "time": "step_ms data_ms forward_ms backward_ms unplaced_ms optimizer_ms overhead",
     "finding": "kind severity layers evidence advice first_step time_at_stake",
     "layer": "layer elements forward_ms backward_ms grad_norm cosine update_ratio density snr "
-    "progress redundancy",
+    "progress redundancy zero_rows",
     "highway": "k gamma cosine min_cosine speedup",
     "comparison": "a b control measured_saving saving_deviation predicted_saving metric "
     "target_metric target against_baseline against_control verdict summary policy notes others",

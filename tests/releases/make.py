@@ -14,6 +14,7 @@ from gradsift.policy.schema import to_data
 from tests.releases import subject
 
 RULES = [
+    {"kind": "rows", "exclude": ["head"], "variance": 0.0},
     {"kind": "freeze", "layers": ["stem"], "after": "70%", "reason": "It has settled."},
     {"kind": "freeze", "layers": ["attention.out_proj"], "after": 16, "clear_flags": True},
     {"kind": "periodic", "layers": ["blocks.*.up"], "skip_every": 3, "fill": "stale", "until": 19},
