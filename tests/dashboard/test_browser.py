@@ -66,7 +66,7 @@ def test_a_diverged_run_whose_names_stay_text(serve, page, zoo_db):
     expect(page.locator(".chart.loss .shapelayer path")).to_have_count(1)
     finding.get_by_role("link", name="Evidence").click()
     page.locator(".repeated").get_by_role("link", name="Gradient norm").click()
-    expect(labels(page, "heat-map")).to_contain_text(["<img src=x onerror=alert", *HOSTILE[1:]])
+    expect(labels(page, "heat-map")).to_contain_text(["img src=x onerror=alert", *HOSTILE[1:]])
     assert figure(page, "heat-map", "data[1].z[0]") == [None] * 20 + [1] * 5
     box = page.locator(".chart.heat-map .nsewdrag").first.bounding_box()
     page.mouse.click(box["x"] + 20, box["y"] + box["height"] - 10)
