@@ -171,24 +171,33 @@ def test_an_empty_database_and_then_a_live_run_that_keeps_zoom_and_controls(serv
 
         open_tab(page, "Redundancy")
         choose(page, "Group by", "block")
-        expect(labels(page, "heat-map")).to_contain_text(["positions", "blocks.0", "blocks.1"])
+        expect(labels(page, "heat-map").nth(3)).to_have_text("blocks.1")
+        answers = []
+
+        def note(response):
+            if CALLBACK.search(response.url):
+                answers.append(response)
+
+        page.on("response", note)
+        zoo.train(case, model, optimizer, 5, run)
+        until(page, "heat-map", "plot.data[0].z[0].length === 35")
+        page.remove_listener("response", note)
+        sent = [one.json()["response"].get('{"chart":"heat-map"}') for one in answers]
+        assert {"__dash_patch_update" in one["figure"] for one in sent if one} == {True}
+        patched = figure(page, "heat-map", "data[0].z")
+        visit(page, page.url)
+        drawn(page)
+        assert figure(page, "heat-map", "data[0].z") == patched
+
         drag(page, "heat-map", (0.1, 0.2), (0.45, 0.2))
         until(page, "heat-map", "plot.layout.uirevision.includes('(')")
         zoomed = figure(page, "heat-map", "_fullLayout.xaxis.range")
         assert 0 < zoomed[0] < zoomed[1] < 20
-        answers = []
-        page.on("response", lambda one: CALLBACK.search(one.url) and answers.append(one))
-        zoo.train(case, model, optimizer, 10, run)
+        zoo.train(case, model, optimizer, 5, run)
         expect(page.locator(".run-title")).to_contain_text("40 of")
     expect(page.locator(".run-title")).to_contain_text("finished")
     assert figure(page, "heat-map", "_fullLayout.xaxis.range") == pytest.approx(zoomed)
     expect(page.get_by_label("Group by").first).to_have_value("block")
-    sent = [one.json()["response"].get('{"chart":"heat-map"}') for one in answers]
-    assert {"__dash_patch_update" in one["figure"] for one in sent if one} == {True}
-    patched = figure(page, "heat-map", "data[0].z")
-    page.reload()
-    drawn(page)
-    assert figure(page, "heat-map", "data[0].z") == patched
 
 
 def test_what_cannot_be_shown_gets_a_message(serve, page, runs_db):
