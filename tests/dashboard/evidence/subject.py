@@ -65,4 +65,4 @@ def links(part):
 
 
 def with_report(run, **changes):
-    run.report = dataclasses.replace(run.report, **changes)
+    run._report = dataclasses.replace(run.report, **changes)

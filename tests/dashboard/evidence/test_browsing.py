@@ -1,7 +1,6 @@
 """From a finding to its evidence and its layers, in a browser."""
 
 import dataclasses
-import functools
 import re
 
 import pytest
@@ -88,12 +87,12 @@ def test_from_the_tree_to_the_rule_for_a_module_in_a_dropped_branch(
     serve, page, sick_db, monkeypatch
 ):
     rule = {"kind": "branch_drop", "layers": f"{BLOCKS}.2.attn.proj", "rate": 0.5}
-    report = CachedRun.report.func
+    report = CachedRun.report.fget
 
     def with_the_rule(run):
         return dataclasses.replace(report(run), policy=Policy(format=1, rules=[rule]))
 
-    monkeypatch.setattr(CachedRun, "report", property(functools.cache(with_the_rule)))
+    monkeypatch.setattr(CachedRun, "report", property(with_the_rule))
     visit(page, f"{serve(sick_db)}/runs/1/model")
     names(page, "tree").filter(has_text="0–10").click()
     names(page, "copies").nth(2).click()

@@ -10,6 +10,7 @@ import torch
 from gradsift import advisor
 from gradsift.advisor.findings import CHECKS
 from gradsift.dashboard.evidence.quantities import place_of
+from gradsift.dashboard.run_cache import RunCache
 from gradsift.records import Finding, Metric, Series
 from gradsift.store import locate, read_run
 from tests.command import cli
@@ -86,15 +87,14 @@ def test_an_error_opens_the_report_with_the_fix_for_its_cause():
     assert cli("report").split("\n\n")[1] == report.verdict
 
 
-def test_a_warning_comes_before_a_saving_everywhere(runs_db, cache):
-    data = read_run(runs_db, 1)
-    assert "should save" in advisor.report(data).verdict
-    data.series["grad_norm"].values[30] *= 1000
-    report = advisor.report(data)
+def test_a_warning_comes_before_a_saving_everywhere(runs_db):
+    assert "should save" in advisor.report(read_run(runs_db, 1)).verdict
+    cache = RunCache(runs_db)
+    run = cache.get(1)
+    run.data.series["grad_norm"].values[30] *= 1000
+    report = run.report
     assert report.verdict.startswith("Spikes in the loss or the gradient, from step 30.")
     assert "sav" not in report.verdict and "should save" in report.advice
-    run = cache.get(1)
-    run.data, run.report = data, report
     shown = parts(cache, "/runs/1")
     assert "sav" not in text(shown["verdict"]) and "should save" in text(shown["advice"])
     assert cache.compute_verdict(run.info) == report.verdict
