@@ -68,7 +68,8 @@ class Hybrid(GPT):
         self.rnn = torch.nn.GRU(zoo.VOCABULARY, zoo.VOCABULARY, batch_first=True)
 
     def forward(self, ids):
-        return self.rnn(super().forward(ids))[0]
+        unpadded = torch.arange(zoo.LENGTH)[:, None] < zoo.LENGTH - 2
+        return self.rnn(super().forward(ids) * unpadded)[0]
 
 
 def text_of(page):
