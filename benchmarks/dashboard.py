@@ -27,23 +27,32 @@ VIEWPORT = {"width": 1280, "height": 900}
 FLAGS = ["--disable-background-networking"]
 PAGES = {
     "Overview": "/runs/1",
+    "Timeline": "/runs/1/timeline",
     "Redundancy": "/runs/1/redundancy",
+    "Activations": "/runs/1/activations",
+    "Model": "/runs/1/model",
     "Layer": "/runs/1/layer",
     "Timing": "/runs/1/timing",
     "Highway": "/runs/1/highway",
     "Policy": "/runs/1/policy",
+    "Overview of the run with a policy": "/runs/2",
     "Compare": "/compare?a=1&b=2",
     "Runs": "/runs",
 }
 PAINTED = """async (ready) => {
   const frame = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
-  while (!ready()) await frame();
+  const limit = performance.now() + 60000;
+  while (!ready()) {
+    if (performance.now() > limit) throw new Error(`${location.href} was never drawn`);
+    await frame();
+  }
   await frame();
 }"""
 DRAWN = """() => document.querySelector('.sheet')
   && [...document.querySelectorAll('.chart')]
     .every((one) => one.querySelector('.js-plotly-plot')?._fullLayout)
-  && [...document.querySelectorAll('.grid')].every((one) => one.querySelector('.ag-row'))"""
+  && [...document.querySelectorAll('.grid')]
+    .every((one) => one.querySelector('.ag-row, .ag-overlay-no-rows-center'))"""
 OPEN = f"""async (href) => {{
   const old = document.querySelector('.sheet'), started = performance.now();
   const link = Object.assign(document.body.appendChild(document.createElement('a')), {{href}});

@@ -10,10 +10,10 @@ import torch
 import gradsift
 from gradsift.demo.text import python_reference
 from gradsift.demo.workload import Recipe, Training
-from gradsift.profiler import plan
+from gradsift.profiler import budget, plan
 from gradsift.profiler.headline import Headline
 from gradsift.profiler.thinner import Thinner
-from gradsift.records import ACTIVATIONS, DETAILED_STEPS, Row, StepRecord
+from gradsift.records import ACTIVATIONS, DETAILED_STEPS, LOSS, Row, StepRecord
 from gradsift.store import Writer, read_run
 
 #: So many steps are trained, and the last `REPEATED` of them then stand for all later ones.
@@ -24,7 +24,8 @@ _POLICY = {"format": 1, "rules": [{"kind": "periodic", "layers": ["blocks.*"], "
 def record(blocks):
     """A real profile of a narrow GPT, and a real run with a policy."""
     torch.set_num_threads(1)
-    plan._BUDGET = math.inf  # Steps this short would be thinned, which would flatter the pages.
+    # Steps this short would be thinned, which would flatter the pages.
+    plan._BUDGET = budget._UNNOTICED_MS = math.inf
     recipe = Recipe(REAL, REAL, width=8, context=8, lr=3e-3, depth=blocks, batch=4)
     with tempfile.TemporaryDirectory() as folder:
         db = Path(folder, "real.db")
@@ -79,12 +80,17 @@ def extend(data, db, steps, *, watch=False):
             )
             if record.step.backward_ms is not None or record.step.traced:
                 record = records[REAL - 5]
+        # The advisor would not search for a policy if the loss had stopped falling.
+        fall = min(1.0, REAL / (step + 1)) ** 0.2
+        if (loss := record.series.get(LOSS)) is not None:
+            fallen = Row(loss.values * fall, loss.measured)
+            record = dataclasses.replace(record, series=record.series | {LOSS: fallen})
         if step >= REAL:  # A real profile has no more kernels and probes, however long it is.
             skips = [skip._replace(step=step) for skip in record.skips]
             moved = {"step": record.step._replace(step=step), "skips": skips}
             record = dataclasses.replace(record, **moved, kernels=[], probes=[])
         writer.put(record)
-        writer.put(metrics[source]._replace(step=step))
+        writer.put(metrics[source]._replace(step=step, value=metrics[source].value * fall))
         if watch and (thinning := thinner.add(step, Headline.of(record))):
             writer.put(thinning)
         if step % 500 == 0:

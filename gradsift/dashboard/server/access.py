@@ -30,8 +30,8 @@ _FORM = """<!DOCTYPE html><html lang="en" style="color-scheme: light dark"><titl
 <meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">
 <body style="font: 15px system-ui; margin: 15vh auto; max-width: 36em; padding: 0 1em">
 <h1>gradsift</h1>{wrong}<p>{why}</p><form>{query}
-<label>Token <input name="token" type="password" autofocus required></label> <button>Open</button>
-</form></body></html>"""
+<label>Token <input name="token" type="password" autocomplete="off" autofocus required></label>
+<button>Open</button></form></body></html>"""
 
 
 def is_loopback(host: str | None) -> bool:
