@@ -37,6 +37,8 @@ BETWEEN = {
     "gate": (lambda x: F.silu(x) * x / 2 - x, True),
     "layer norm": (lambda x: F.layer_norm(x, [8]), True),
     "rms": (lambda x: x * x.pow(2).mean(-1, keepdim=True).rsqrt(), True),
+    "a gate from its own half": (lambda x: x * x[..., 4:].sum(-1, keepdim=True), True),
+    "the last position": (lambda x: x + x[:, -1:], False),
     "a norm across positions": (lambda x: F.layer_norm(x, [8, 8]), False),
     "a mean across positions": (lambda x: x - x.mean(1, keepdim=True), False),
     "a sum that lines up by chance": (lambda x: x + x.sum(-1), False),

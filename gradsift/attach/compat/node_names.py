@@ -45,8 +45,8 @@ _LINEAR = re.compile(
 )
 _RESHAPES = re.compile(r"(View|UnsafeView|ReshapeAlias)Backward0")
 _POINTWISE = re.compile(
-    r"(Add|Sub|Mul|Div|Neg|Pow|Rsqrt|Gelu|Silu|Relu|Tanh|Sigmoid|NativeDropout|ToCopy|Clone|Alias)"
-    r"Backward\d|(Mean|Sum)Backward1"
+    r"(Add|Sub|Mul|Div|Neg|Pow|Rsqrt|Gelu|Silu|Relu|Tanh|Sigmoid|NativeDropout|ToCopy|Clone|Alias"
+    r"|Slice)Backward\d|(Mean|Sum)Backward1"
 )
 _ROW_NORM = re.compile(r"(NativeLayerNorm|FusedRmsNorm)Backward0")
 _KEEPS_FACTOR = re.compile(r"(Add|Sub|Mul|Div|Neg|Sum|Mean|ToCopy|Stack|View|Squeeze)Backward")
