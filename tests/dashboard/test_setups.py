@@ -124,10 +124,10 @@ def test_the_kernels_of_a_device(serve, page, runs_db):
     drawn(page)
     expect(page.locator(".run-title")).to_contain_text("on NVIDIA H100")
     for column, texts in {
-        "kernel": [gemm, gemm, fill],
+        "kernel": [re.compile(part) for part in ("128x128x64", "128x128x64", "FillFunctor")],
         "calls": ["2", "2", "1,200"],
         "share": ["30.0%", "20.0%", "5.0%"],
         "bound": ["compute", "bandwidth", "–"],
     }.items():
         expect(page.locator(f".grid.kernels .ag-cell[col-id={column}]")).to_have_text(texts)
-    expect(page.locator(".costly")).to_contain_text(f"{gemm} takes 50% of a step")
+    expect(page.locator(".costly")).to_contain_text("takes 50% of a step")

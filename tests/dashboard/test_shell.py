@@ -59,6 +59,7 @@ def test_a_live_run_catches_up_after_the_network_was_lost(serve, page, failing_r
     runs.put(writer, range(3))
     visit(page, f"{serve('gradsift.db')}/runs/1")
     expect(page.locator(".run-title")).to_contain_text("3 of 9")
+    drawn(page)
     page.context.set_offline(True)
     expect(notice(page)).to_contain_text("does not answer")
     runs.put(writer, range(3, 9))
@@ -73,6 +74,7 @@ def test_without_the_server_or_the_sign_in_nothing_stale_is_downloaded(
     serve, server, page, failing_requests, runs_db
 ):
     visit(page, f"{serve(runs_db)}/runs/1/policy?magnitude.on=true")
+    drawn(page)
     files = []
     page.once("download", lambda file: files.append(file))
     for value, lose, problem in (

@@ -90,10 +90,6 @@ def create_dash(cache: RunCache, links: Links) -> Dash:
         index_string=(ASSETS / "index.html").read_text("utf-8"),
     )
     app.server.config["MAX_CONTENT_LENGTH"] = _LARGEST_REQUEST
-    # Otherwise the largest script is not even fetched until the first chart has arrived.
-    app.scripts.append_script(
-        {"namespace": "plotly", "relative_package_path": "package_data/plotly.min.js"}
-    )
     app.layout = _layout(links)
     sent: OrderedDict[str, dict[tuple[str, str], Any]] = OrderedDict()
     lock = threading.Lock()
