@@ -1,5 +1,6 @@
 """The dashboard in a browser, with the databases, proxies and jobs that it meets in the field."""
 
+import re
 import shlex
 from pathlib import Path
 
