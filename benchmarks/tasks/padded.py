@@ -96,4 +96,4 @@ PADDED = {
     "padded_lora": Task(minilm_lora, 30, 4e-3),
 }
 #: For that rule with the advisor's others.
-PADDED_FINETUNE = {"padded": Task(minilm, 200, 2e-4)}
+PADDED_FINETUNE = {"padded": Task(minilm, 300, 2e-4)}

@@ -78,10 +78,10 @@ class LinearNodes:
         self._before_call.remove()
         self._after_call.remove()
         self._started.clear()
-        calls, self._calls, seen = self._calls, [], set[int]()
+        calls, self._calls, inputs = self._calls, [], dict[Any, list[Any]]()
         # All at once: between two layers' arithmetic, the same Python takes five times as long.
         for call in calls:
-            self._hook_nodes(call, seen)
+            self._hook_nodes(call, inputs)
 
     def _on_input(self, module: nn.Module) -> None:
         self._started[module] = autograd.next_sequence_number()
@@ -91,18 +91,22 @@ class LinearNodes:
         if nodes := [node for tensor in tensors if (node := tensor.grad_fn) is not None]:
             self._calls.append((self._names[module], self._started.get(module, 0), nodes))
 
-    def _hook_nodes(self, call: _Call, seen: set[int]) -> None:
+    def _hook_nodes(self, call: _Call, inputs: dict[Any, list[Any]]) -> None:
+        """For each node of the calls before this one, `inputs` has those that fed its call."""
         name, first, nodes = call
-        visited = set(nodes)
+        visited, older = set(nodes), []
         for node in nodes:
-            if (sequence := autograd.sequence_number(node)) < first:
+            if autograd.sequence_number(node) < first:
+                older.append(node)
                 continue
-            if sequence not in seen and (linear := linear_of(node)):
-                seen.add(sequence)
-                if name in self._wanted:
+            following = inputs.get(node)
+            if following is None:
+                following = [below for below, _ in node.next_functions if below is not None]
+                if name in self._wanted and (linear := linear_of(node)):
                     self._add(node, name, linear, nodes[0])
-            for below, _ in node.next_functions:
-                if below is not None and below not in visited:
+                inputs[node] = older
+            for below in following:
+                if below not in visited:
                     visited.add(below)
                     nodes.append(below)
 
