@@ -51,17 +51,21 @@ class Results:
 
         return self._kept(("plain", steps, seed, lr), train)
 
-    def seed(self, policy, seed, timed):
-        """An untimed policy is taken to save what was predicted, so its baseline can be reused."""
+    def seed(self, policy, seed, timed, saved=None):
+        """An untimed policy is taken to save what was predicted, so its baseline can be reused.
+
+        If another seed's saving is given as `saved`, the full run is left out.
+        """
         steps, lr = self.task.steps, self.task.lr
         worded = {"rules": {"__all__": {"reason"}}, "guards": {"reason"}}
         rules = policy.model_dump_json(include={"rules", "guards"}, exclude=worded)
         digest = hashlib.sha256(rules.encode()).hexdigest()[:8]
         key = ("timed" if timed else "untimed", digest, steps, seed, lr)
         found = self._kept(key, lambda: self._apply(policy, seed, timed))
+        found |= {"full": self.plain(steps, seed, lr)} if saved is None else {"saved": saved}
         # In whole percent, so that a similar policy can reuse it. The rounding favours the control.
         fewer = math.ceil(steps * math.ceil(100 * (1 - found["saved"])) / 100)
-        return found | {"full": self.plain(steps, seed, lr), "control": self.plain(fewer, seed, lr)}
+        return found | {"control": self.plain(fewer, seed, lr)}
 
     @property
     def _db(self):
@@ -120,6 +124,7 @@ def row(policy, seeds):
     if not policy.rules:
         return ["no rules", *[""] * 6]
     gaps = [seed["policy"] - seed["control"] for seed in seeds]
+    seeds = [seed for seed in seeds if "full" in seed]
     return [
         ", ".join(dict.fromkeys(rule.kind for rule in policy.rules)),
         f"{100 * policy.predicted.time_saved:.1f}",
@@ -131,8 +136,9 @@ def row(policy, seeds):
     ]
 
 
-def compare(pool, results, seeds, timed):
+def compare(pool, results, seeds, timed, one_full_run):
     policies = dict(zip(results, pool.map(Results.policy, results.values(), 1), strict=True))
+    seeds, others = (seeds[:1], seeds[1:]) if one_full_run else (seeds, ())
     jobs = {
         name: [pool.apply_async(results[name].seed, (policy, seed, timed)) for seed in seeds]
         for name, policy in policies.items()
@@ -141,6 +147,8 @@ def compare(pool, results, seeds, timed):
     rows = []
     for name, policy in policies.items():
         done = [job.get() for job in jobs.get(name, ())]
+        quick = [(policy, seed, False, one["saved"]) for one in done for seed in others]
+        done += pool.starmap(results[name].seed, quick, 1)
         print(f"{name}: {policy.reason}", *{note for one in done for note in one["notes"]}, "\n")
         rows.append([name, *row(policy, done)])
     headings = ["", "Rules", "Predicted, %", "Saved, %" if timed else "Assumed, %", "Full run"]
@@ -165,6 +173,7 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--tune", action="store_true", help="check the learning rates instead")
     parser.add_argument("--untimed", action="store_true", help="trust the predicted saving")
+    parser.add_argument("--one-full-run", action="store_true", help="time only the first seed")
     parser.add_argument("--jobs", type=int, default=1, help="processes, one for each core")
     parser.add_argument("--folder", type=Path, default=Path("build/advice"))
     args = parser.parse_args()
@@ -174,7 +183,7 @@ def main():
         if args.tune:
             tune(pool, results)
         else:
-            compare(pool, results, args.seeds, timed=not args.untimed)
+            compare(pool, results, args.seeds, not args.untimed, args.one_full_run)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from playwright.sync_api import expect, sync_playwright
 #: The address, the theme and the height.
 PICTURES = {
     "overview": ("/runs/1", "light", 910),
+    "timeline": ("/runs/1/timeline", "light", 1000),
+    "model": ("/runs/1/model", "light", 720),
     "redundancy": ("/runs/1/redundancy?statistic=snr", "dark", 1440),
     "layer": ("/runs/1/layer", "light", 900),
     "timing": ("/runs/1/timing", "light", 1030),
