@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradsift.attach.compat import autograd
-from gradsift.attach.compat.backward.hooks import ModuleHook, TensorHooks, have_backward_hooks
-from gradsift.attach.compat.tensors import tensors_in, view_base
+from gradsift.attach.compat.backward.hooks import TensorHooks, have_backward_hooks
+from gradsift.attach.compat.tensors import view_base
 from gradsift.attach.graph.ops import Backward
 from gradsift.attach.lifecycle.pending_step import PendingStep
 from gradsift.attach.model.target import Target
 from gradsift.perforate.mechanisms.base import Done, Mechanism, RunContext, static_graph_problems
+from gradsift.perforate.passes.outputs import ModuleOutputs
 from gradsift.perforate.structure import Structure
 from gradsift.policy import DropBranches, StepPlan
 from gradsift.policy.compiled import droppable
@@ -41,11 +41,8 @@ class DropBranchesMechanism(Mechanism):
         super().__init__(context)
         self._parameters: dict[str, list[Tensor]] = {}
         # The branches that are hooked in this step, and the rules that they belong to.
-        self._names: dict[nn.Module, str] = {}
+        self._outputs = ModuleOutputs(self._on_output)
         self._rules: Sequence[object] | None = None
-        self._call_started: dict[nn.Module, int] = {}
-        self._before_call = ModuleHook(self._on_input, before=True)
-        self._after_call = ModuleHook(self._on_output)
         self._tensor_hooks = TensorHooks()
         self._dropped: frozenset[str] = frozenset()
         self._with_zeros = False
@@ -69,7 +66,7 @@ class DropBranchesMechanism(Mechanism):
             names = {name for one in rules for name in one.targets.modules}
             self._hook(names & droppable(self._context.planner.schedule.resolved.model))
             self._rules = rules
-        self._context.forward.listen(self, on=bool(self._names))
+        self._context.forward.listen(self._outputs, on=bool(self._outputs.names))
 
     def before_backward(self, plan: StepPlan, backward: Backward) -> Callable[[], None] | None:
         self._dropped = plan.dropped
@@ -95,40 +92,26 @@ class DropBranchesMechanism(Mechanism):
         return [(action.kind, action.branches) for action in plan.of(DropBranches)]
 
     def remove(self) -> None:
-        self._context.forward.listen(self, on=False)
-        self.leave()
+        self._context.forward.listen(self._outputs, on=False)
+        self._outputs.leave()
         self._hook(())
         self._rules = None
 
-    def enter(self, module: nn.Module | None) -> None:
-        self._before_call.add(self._names)
-        self._after_call.add(self._names)
-        if module is not None:
-            self._on_input(module)
-
-    def leave(self) -> None:
-        self._before_call.remove()
-        self._after_call.remove()
-        self._call_started.clear()
-
     def _hook(self, names: Iterable[str]) -> None:
         modules = dict(zip(self._target.module_names, self._target.modules, strict=True))
-        self._names = {modules[name]: name for name in names}
+        self._outputs.names = {modules[name]: name for name in names}
         self._tensor_hooks.stop()
-        if self._names:
+        if self._outputs.names:
             self._tensor_hooks.start(self._target.parameters)
 
-    def _on_input(self, module: nn.Module) -> None:
-        self._call_started[module] = autograd.next_sequence_number()
-
-    def _on_output(self, module: nn.Module, output: Any) -> None:
-        cut = functools.partial(self._cut, self._names[module])
-        for tensor in (output,) if isinstance(output, Tensor) else tensors_in(output):
+    def _on_output(self, name: str, first: int, tensors: list[Tensor]) -> None:
+        cut = functools.partial(self._cut, name)
+        for tensor in tensors:
             # A change in place, such as `out += x`, bypasses a view's own node.
             for part in (tensor, view_base(tensor)):
                 node = None if part is None else part.grad_fn
                 # An older node made one of the module's inputs, which other paths use too.
-                if node and autograd.sequence_number(node) >= self._call_started.get(module, 0):
+                if node and autograd.sequence_number(node) >= first:
                     node.register_prehook(cut)
 
     def _cut(self, name: str, gradients: _Gradients) -> _Gradients | None:

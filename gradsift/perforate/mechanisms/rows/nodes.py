@@ -9,12 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradsift.attach.compat import autograd, node_names
-from gradsift.attach.compat.backward.hooks import ModuleHook
 from gradsift.attach.compat.backward.products import Linear, linear_of, shape_of
-from gradsift.attach.compat.tensors import tensors_in
 from gradsift.attach.graph.zero_rows import RECURRENT
 from gradsift.attach.model.target import Target
 from gradsift.perforate.mechanisms.rows.products import KeptRows
+from gradsift.perforate.passes.outputs import ModuleOutputs
 from gradsift.records import ancestors
 
 _KEY = "gradsift_rows"
@@ -43,53 +42,38 @@ def record_of(node: Any) -> LinearNode | None:
     return node.metadata.get(_KEY) if linear_of(node) else None
 
 
-class LinearNodes:
-    """A listener of forward calls. A node belongs to the innermost module that made it."""
+class LinearNodes(ModuleOutputs):
+    """Hooks them when the outermost call ends. Each belongs to the innermost module around it."""
 
     def __init__(self, target: Target, hook: Callable[[LinearNode], Callable[..., Any]]) -> None:
+        super().__init__(self._note_call)
         self._target = target
         self._hook = hook
         self._wanted: frozenset[str] = frozenset()
-        self._names: dict[nn.Module, str] = {}
-        self._started: dict[nn.Module, int] = {}
         self._calls: list[_Call] = []
-        self._before_call = ModuleHook(self._on_input, before=True)
-        self._after_call = ModuleHook(self._on_output)
 
     def choose(self, wanted: frozenset[str], compiled: Collection[str]) -> None:
         """The modules inside those are followed too, to tell their nodes apart."""
         named = zip(self._target.module_names, self._target.modules, strict=True)
         above = ((name, module, {*ancestors(name)}) for name, module in named)
-        self._names = {
+        self.names = {
             module: name
             for name, module, path in above
             if not path.isdisjoint(wanted) and path.isdisjoint(compiled)
         }
-        recurrent = (name for module, name in self._names.items() if isinstance(module, RECURRENT))
+        recurrent = (name for module, name in self.names.items() if isinstance(module, RECURRENT))
         self._wanted = wanted.difference(recurrent)
 
-    def enter(self, module: nn.Module | None) -> None:
-        self._before_call.add(self._names)
-        self._after_call.add(self._names)
-        if module is not None:
-            self._on_input(module)
-
     def leave(self) -> None:
-        self._before_call.remove()
-        self._after_call.remove()
-        self._started.clear()
+        super().leave()
         calls, self._calls, inputs = self._calls, [], dict[Any, list[Any]]()
         # All at once: between two layers' arithmetic, the same Python takes five times as long.
         for call in calls:
             self._hook_nodes(call, inputs)
 
-    def _on_input(self, module: nn.Module) -> None:
-        self._started[module] = autograd.next_sequence_number()
-
-    def _on_output(self, module: nn.Module, output: Any) -> None:
-        tensors = (output,) if isinstance(output, Tensor) else tensors_in(output)
+    def _note_call(self, name: str, first: int, tensors: list[Tensor]) -> None:
         if nodes := [node for tensor in tensors if (node := tensor.grad_fn) is not None]:
-            self._calls.append((self._names[module], self._started.get(module, 0), nodes))
+            self._calls.append((name, first, nodes))
 
     def _hook_nodes(self, call: _Call, inputs: dict[Any, list[Any]]) -> None:
         """For each node of the calls before this one, `inputs` has those that fed its call."""
