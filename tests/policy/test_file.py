@@ -211,7 +211,7 @@ def _with_rule(text):
         ("format: 1\nrule: []", "did you mean 'rules'"),
         ("format: 1\nrules: [freeze]", "rule 1: needs a kind"),
         (_with_rule("kind: freze"), "did you mean 'freeze'"),
-        (_with_rule("kind: prune"), "knows freeze, branch_drop"),
+        (_with_rule("kind: prune"), "knows rows, freeze, branch_drop"),
         (_with_rule("kind: periodic"), "skip_every: is missing"),
         (_with_rule("kind: periodic, skip_every: 1"), "2 or more"),
         (_with_rule("kind: periodic, skip_every: 3.5"), "whole number"),
