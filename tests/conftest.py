@@ -46,7 +46,7 @@ def _patchable():
 _UNPATCHED = _patchable()
 _SLOWEST_FILES = (
     *("test_browser.py", "test_engines.py", "test_hooks.py", "test_package.py"),
-    "test_simulation.py",
+    *("test_simulation.py", "test_shell.py", "test_setups.py", "test_compare_page.py"),
     *("test_store_faults.py", "test_findings.py", "test_launchers.py", "test_script.py"),
     *("test_command.py", "test_function.py", "test_frameworks.py"),
 )

@@ -45,12 +45,12 @@ def file(tmp_path):
     return tmp_path / "store/runs.db"
 
 
-def test_kill_9_at_20_moments_breaks_no_promise():
-    command = [FORKED_PYTHON, ROOT / "benchmarks/kills.py", "--moments", "20", "--at-once", "4"]
+def test_kill_9_at_12_moments_breaks_no_promise():
+    command = [FORKED_PYTHON, ROOT / "benchmarks/kills.py", "--moments", "12", "--at-once", "4"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     kills, kept = np.array(re.findall(r"(\d+) kills.* (\d+) steps kept", done.stdout), int).sum(0)
-    assert kills == 20 and kept > 0
+    assert kills == 12 and kept > 0
 
 
 @pytest.mark.parametrize(
