@@ -70,6 +70,7 @@ ADJUST = f"""async ([slider, key]) => {{
 ZOOM = f"""async (from) => {{
   const plot = document.querySelector('.heat-map .js-plotly-plot');
   const old = plot.layout.uirevision, started = performance.now();
+  plot.dispatchEvent(new PointerEvent('pointerdown'));
   Plotly.relayout(plot, {{'xaxis.range': [from, from + 500]}});
   await ({PAINTED})(() => plot._fullLayout.uirevision !== old);
   return performance.now() - started;

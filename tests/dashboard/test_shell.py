@@ -160,6 +160,17 @@ def test_a_zoom_fetches_every_step_and_outlives_a_change_of_scale_and_a_link(ser
     assert "zoom" not in page.url
 
 
+def test_a_resize_does_not_hide_the_zoom_before_it(serve, page, large_db):
+    visit(page, f"{serve(large_db)}/runs/1")
+    drawn(page)
+    page.locator(".chart.loss .js-plotly-plot").evaluate("""(plot) => {
+      plot.dispatchEvent(new PointerEvent("pointerdown"));
+      Plotly.relayout(plot, { "xaxis.range": [100, 200] });
+      Plotly.relayout(plot, { autosize: true });
+    }""")
+    expect(page).to_have_url(re.compile(r"zoom\.loss\.x=100_200"))
+
+
 @pytest.mark.parametrize(
     ("query", "x", "y"),
     [

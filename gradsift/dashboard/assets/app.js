@@ -150,12 +150,24 @@
     Badge: ({ value }) => React.createElement("span", { className: `badge ${value}` }, value),
   };
 
-  // The chart that set off the current callback, and what it reported.
-  function chartEvent() {
-    const { triggered_id: id, triggered } = dash_clientside.callback_context;
-    const plot = id && document.querySelector(`.chart.${id.chart} .js-plotly-plot`);
-    return plot && triggered[0].value ? [plot, triggered[0].value, id.chart] : [];
+  // Dash would pass on only a chart's latest event, so a resize could hide the zoom before it.
+  const followed = new WeakSet();
+  function followChart({ target }) {
+    const plot = target.closest(".chart .js-plotly-plot");
+    if (!plot?.on || followed.has(plot)) return;
+    followed.add(plot);
+    const { chart } = JSON.parse(plot.closest(".chart").id);
+    plot.on("plotly_relayout", (changes) =>
+      change(gradsiftCharts.zoomParameters(plot, changes, chart, query())),
+    );
+    plot.on("plotly_click", ({ points: [point] }) => {
+      const { picks } = plot.layout.meta;
+      const href = gradsiftCharts.link(plot, point.id ?? point.y);
+      if (href) go(href);
+      else if (picks) change({ [picks]: Math.round(point.x) });
+    });
   }
+  for (const name of ["pointerdown", "keydown"]) document.addEventListener(name, followChart, true);
 
   window.dash_clientside = window.dash_clientside || {};
   window.dash_clientside.gradsift = {
@@ -187,20 +199,6 @@
     },
 
     adjust: () => void readControls(),
-
-    zoom() {
-      const [plot, changes, name] = chartEvent();
-      if (plot) change(gradsiftCharts.zoomParameters(plot, changes, name, query()));
-    },
-
-    click() {
-      const [plot, { points: [point] = [] } = {}] = chartEvent();
-      if (!point) return;
-      const { picks } = plot.layout.meta;
-      const href = gradsiftCharts.link(plot, point.id ?? point.y);
-      if (href) go(href);
-      else if (picks) change({ [picks]: Math.round(point.x) });
-    },
 
     pick(selections) {
       const link = document.querySelector("a[data-compare]");

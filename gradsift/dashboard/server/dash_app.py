@@ -154,7 +154,5 @@ def create_dash(cache: RunCache, links: Links) -> Dash:
         Input({"choices": ALL}, "value"),
         Input({"switch": ALL}, "checked"),
     )
-    in_browser("click", Input({"chart": ALL}, "clickData"))
-    in_browser("zoom", Input({"chart": ALL}, "relayoutData"))
     in_browser("pick", Input({"grid": ALL}, "selectedRows"))
     return app

@@ -41,6 +41,7 @@ def test_from_the_overview_to_a_findings_layers(serve, page, sick_db):
     expect(rows).to_have_text([re.compile(rf"\D{n}\.spare$") for n in range(11)])
 
     page.get_by_role("link", name="Close").click()
+    expect(page.locator(".repeated")).to_have_count(0)
     page.get_by_label("Filter by name").fill("blocks.1")
     expect(rows).to_have_text([re.compile(r"\D1\.")] * 4)
     assert len(set(rows.all_text_contents())) == 4
