@@ -124,7 +124,7 @@ def _applied(data: RunData, time: StepTime | None, notes: tuple[str, ...]) -> Re
     savings = Savings.of(data)
     tried = [t for t in data.trials if any(score.run == data.info.id for score in t.runs)]
     quality = (
-        f"In its trial: {tried[-1].summary}"
+        f"This run is part of a trial. {tried[-1].summary}"
         if tried
         else f"To check that, and the quality, run: gradsift compare BASELINE {data.info.id}"
     )

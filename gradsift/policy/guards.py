@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from gradsift.policy.section import Section
 from gradsift.policy.values import Interval, Point, Share
+from gradsift.records import in_digits
 
 #: Steps between readings.
 READ_EVERY = 10
@@ -81,9 +82,8 @@ class GuardState(BaseModel):
         elif not largest or not skipping:
             self.largest_norm = max(norm, largest or 0.0)
         elif norm > _NORM_LIMIT * largest:
-            self._back_off(
-                f"the gradient norm rose from {largest:.3g} to {norm:.3g} by step {step}"
-            )
+            rose = f"from {in_digits(largest)} to {in_digits(norm)} by step {step}"
+            self._back_off(f"the gradient norm rose {rose}")
         else:
             self.largest_norm = max(largest, min(norm, _NORM_GROWTH * largest))
 
@@ -102,8 +102,8 @@ class GuardState(BaseModel):
             room = max(abs(loss), (self.first_loss - loss) / 2, 2 * spread)
             self.lowest_loss, self.loss_limit = loss, loss + room
         elif loss > self.loss_limit:
-            rose = f"the loss rose from {self.lowest_loss:.3g} to {loss:.3g} by step {step}"
-            self._back_off(rose, skipping)
+            rose = f"from {in_digits(self.lowest_loss)} to {in_digits(loss)} by step {step}"
+            self._back_off(f"the loss rose {rose}", skipping)
             # Before any skipping the rise is the run's own, so it sets the level to go by.
             self.lowest_loss = None
 

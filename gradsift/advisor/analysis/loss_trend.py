@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from gradsift.records import LOSS, Floats, Metric, RunData, Series, once_per_run
+from gradsift.records import LOSS, Floats, Metric, RunData, Series, in_digits, once_per_run
 
 _FEWEST = 15
 # A difference counts from this many standard errors.
@@ -66,13 +66,14 @@ def not_falling(values: Floats) -> str | None:
     before, end = float(np.median(middle)), float(np.median(last))
     if start - end <= _CLEAR * error(first):
         return (
-            f"The loss is not clearly falling: it was {start:.3g} at the start of the profile and "
-            f"{end:.3g} in its last third, and it varies by {noise:.2g} from step to step."
+            f"The loss is not clearly falling: it was {in_digits(start)} at the start of the "
+            f"profile and {in_digits(end)} in its last third, and it varies by "
+            f"{in_digits(noise, '.2g')} from step to step."
         )
     fall, margin = before - end, _CLEAR * error(middle)
     if fall <= margin and fall + margin <= _STALLED * abs(end):
         return (
-            f"The loss has stopped falling: it was {before:.3g} in the middle third of the "
-            f"profile, and {end:.3g} in the last."
+            f"The loss has stopped falling: it was {in_digits(before)} in the middle third of the "
+            f"profile, and {in_digits(end)} in the last."
         )
     return None

@@ -78,7 +78,10 @@ class Savings:
         skipped = f"The policy skipped work in {self.skipping_steps} of {self.steps} steps"
         if self.seconds is None or self.share is None:
             like = "comparable " if self._full else ""
-            return f"{skipped}. The saving is unknown, as no {like}step without skipping was timed."
+            return (
+                f"{skipped}. No {like}step without skipping was timed, so only a comparison with "
+                "a baseline can show the saving."
+            )
         if self.seconds <= 0:
             return f"{skipped}, but those were no faster than {self._full} steps without skipping."
         return (

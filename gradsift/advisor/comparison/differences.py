@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gradsift.advisor.comparison.outcomes import in_digits, mean
-from gradsift.records import Mode
+from gradsift.advisor.comparison.outcomes import mean
+from gradsift.records import Mode, in_digits
 
 # How often a policy that equals its control is called better. At this level, three seeds still
 # find a lead of three standard deviations 88% of the time.

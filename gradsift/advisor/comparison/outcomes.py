@@ -16,13 +16,12 @@ from gradsift.advisor.comparison.metric_names import is_held_out
 from gradsift.errors import GradsiftError
 from gradsift.policy import Policy
 from gradsift.policy.schema import from_text
-from gradsift.records import Floats, Integers, Metric, RunData, once_per_run
+from gradsift.records import Floats, Integers, Metric, RunData, in_digits, once_per_run
 
 #: A value that is logged for every batch is read as its mean over this many steps.
 WINDOW = 20
 # In half precision, the loss of a single batch can overflow without harm.
 _BROKEN_STEPS = 3
-_LONGEST_IN_DIGITS = 1e9
 
 
 @dataclass(frozen=True)
@@ -85,14 +84,6 @@ def final_in_words(value: float | None, spec: str = ".4g") -> str:
     if value is None:
         return "–"
     return in_digits(value, spec) if math.isfinite(value) else "Diverged"
-
-
-def in_digits(value: float, spec: str) -> str:
-    """As `format` has it, but with no exponent for a number such as 1200."""
-    text = format(value, spec)
-    if "e+" in text and abs(value) < _LONGEST_IN_DIGITS:
-        return format(value, "+,.0f" if spec.startswith("+") else ",.0f")
-    return text
 
 
 def applied_policy(data: RunData) -> Policy | None:

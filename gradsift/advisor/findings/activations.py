@@ -8,7 +8,15 @@ import numpy as np
 
 from gradsift.advisor.findings.check import Observation, check
 from gradsift.advisor.findings.run_statistics import FlaggedLayers, RunStatistics
-from gradsift.records import DEAD_AFTER, FP16_RANGE, SATURATED_AFTER, Flags, Series, label
+from gradsift.records import (
+    DEAD_AFTER,
+    FP16_RANGE,
+    SATURATED_AFTER,
+    Flags,
+    Series,
+    in_digits,
+    label,
+)
 
 # Healthy ReLU networks can lose half of a layer's units, and more.
 _DEAD, _SATURATED = 0.85, 0.85
@@ -66,8 +74,9 @@ def growing_activations(run: RunStatistics) -> Iterator[Observation]:
             yield Observation(
                 "warning",
                 f"At step {step}, the standard deviation of the layers' outputs grows to "
-                f"{highest[-1]:.2g} on the way through the model, where about 1 is usual. It grows "
-                f"most in {label(found.layers[0])}, by a factor of {jumps.max():.3g}.",
+                f"{in_digits(highest[-1], '.2g')} on the way through the model, where about 1 is "
+                f"usual. It grows most in {label(found.layers[0])}, by a factor of "
+                f"{in_digits(jumps.max())}.",
                 "Use smaller initial weights there, or normalise that layer's inputs."
                 if step == run.first_step
                 else "Lower the learning rate, or add weight decay or normalisation layers.",

@@ -15,7 +15,7 @@ from gradsift.advisor.analysis.layers import (
 from gradsift.advisor.analysis.spikes import Spike, spikes
 from gradsift.advisor.findings.check import Observation, check
 from gradsift.advisor.findings.run_statistics import FlaggedLayers, RunStatistics
-from gradsift.records import Flags, Series, some_of
+from gradsift.records import Flags, Series, in_digits, some_of
 
 _EXPLODING_GROWTH = 100
 _EXPLODING_NORM = 1e6
@@ -50,8 +50,9 @@ def exploding(run: RunStatistics) -> Iterator[Observation]:
     if found := run.flagged_at_any_step(then, then.values >= 0.3 * np.nanmax(then.values)):
         yield Observation(
             "warning",
-            f"The norm of the whole gradient was {total[row]:.3g} at step {found.first_step}, "
-            f"compared with {start:.3g} at the start. These layers had the largest gradients.",
+            f"The norm of the whole gradient was {in_digits(total[row])} at step "
+            f"{found.first_step}, compared with {in_digits(start)} at the start. These layers had "
+            "the largest gradients.",
             "Lower the learning rate or clip the gradients. Also check the initialisation and "
             "that step's batch.",
             found,
@@ -79,7 +80,7 @@ def spike(run: RunStatistics) -> Iterator[Observation]:
 def spike_in_words(one: Spike) -> str:
     jumps = {"the loss": one.loss, "the gradient's norm": one.gradient}
     rose = " and ".join(
-        f"{name} rose from {jump.usual:.3g} to {jump.peak:.3g}"
+        f"{name} rose from {in_digits(jump.usual)} to {in_digits(jump.peak)}"
         for name, jump in jumps.items()
         if jump is not None
     )

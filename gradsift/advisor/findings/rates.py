@@ -15,6 +15,7 @@ from gradsift.advisor.analysis.layers import (
 from gradsift.advisor.analysis.loss_trend import losses
 from gradsift.advisor.findings.check import Observation, check
 from gradsift.advisor.findings.run_statistics import FlaggedLayers, RunStatistics
+from gradsift.records import in_digits
 
 _FEWEST_STEPS = 50
 # A rate under this share of its peak has ended. Two decays by a tenth each leave it above that.
@@ -90,8 +91,9 @@ def rate_too_low(run: RunStatistics) -> Iterator[Observation]:
     if start - end < _LEARNT * abs(start):
         yield Observation(
             "warning",
-            f"The loss was {start:.3g} in the first third of the profile, and {end:.3g} in the "
-            f"last. At a learning rate of {rate:.2g}, a typical step changes the weights by "
+            f"The loss was {in_digits(start)} in the first third of the profile, and "
+            f"{in_digits(end)} in the last. "
+            f"At a learning rate of {rate:.2g}, a typical step changes the weights by "
             f"{ratio:.1g} of their norm. About {_USUAL_RATIO:g} is usual from scratch, and a tenth "
             "of that in a fine-tune.",
             "Raise the optimizer's `lr`, by a factor of ten at a time, until the loss falls.",

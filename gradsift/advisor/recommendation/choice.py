@@ -29,7 +29,7 @@ from gradsift.records import Finding, RunData
 
 _UNVERIFIED = "Its effect on quality is unverified: `gradsift trial` can test it."
 _ASSUMED = (
-    f"This assumes that the profile covers {USUALLY_PROFILED:.0%} of the run. For advice that fits "
+    f"This advice assumes that the profile covers {USUALLY_PROFILED:.0%} of the run. To fit it to "
     "your run's length, use `gradsift recommend --total-steps N`."
 )
 _NO_THRESHOLD = "Skipping layers whose gradients are small (the magnitude rule) would not pay here."
@@ -180,7 +180,7 @@ def _quality(policy: Policy, data: RunData) -> str:
     for trial in reversed(data.trials):
         tried = from_text(trial.policy, "json", "A trial's policy")
         if (tried.rules, tried.guards) == (policy.rules, policy.guards):
-            return f"In a trial of {trial.total_steps} steps: {trial.summary}"
+            return f"It was tested in a trial of {trial.total_steps:,} steps. {trial.summary}"
     return _SAME if all(rule.exact for rule in policy.rules) else _UNVERIFIED
 
 

@@ -147,7 +147,10 @@ def empty(message: str) -> Figure:
 
 
 def dashed_line(along: str, at: float, title: str, *, under: bool = False) -> dict[str, Any]:
-    """A dashed line across a plot, at a value of the axis `along`."""
+    """A dashed line across a plot, at a value of the axis `along`.
+
+    The title is on the side of higher values, or of lower ones if `under`.
+    """
     here, across = ("x", "y") if along.startswith("x") else ("y", "x")
     return {
         "type": "line",
@@ -162,7 +165,7 @@ def dashed_line(along: str, at: float, title: str, *, under: bool = False) -> di
             "text": title,
             "textposition": "end" if here == "x" else "start",
             "textangle": 0,
-            "xanchor": "left",
+            "xanchor": "right" if here == "x" and under else "left",
             "yanchor": "top" if here == "x" or under else "bottom",
             "font": {"size": 11, "color": GREY},
         },

@@ -273,6 +273,6 @@ def heads(similarity: Mapping[str, tuple[float, float]], links: Mapping[str, str
         showlegend=True,
         xaxis=base.axis("cosine between heads' gradients", range=[lowest - 0.05, 1.08]),
         yaxis=rows | {"showgrid": True, "gridcolor": base.FAINT},
-        shapes=[base.dashed_line("x", 0.9, "similar")],
+        shapes=[base.dashed_line("x", 0.9, "similar", under=True)],
         meta={"links": {base.text(layer): links.get(layer) for layer in similarity}},
     )

@@ -65,7 +65,7 @@ def _verdict(builder: PageBuilder, run: CachedRun, worst: Worst | None) -> list[
     report, time = run.report, run.report.time
     urgent = sum(finding.severity != "info" for finding in report.findings)
     figures = {
-        "Time per step": milliseconds(time.step_ms) if time else None,
+        "A typical step": milliseconds(time.step_ms) if time else None,
         "Backward share of a step": shown(time.backward_share if time else None, ".0%"),
         "Evaluation and rollouts": shown(time.evaluation or None if time else None, ".0%"),
         "Warnings and errors": str(urgent) if run.info.kind == "profile" else None,
@@ -79,9 +79,9 @@ def _verdict(builder: PageBuilder, run: CachedRun, worst: Worst | None) -> list[
     policy = report.policy
     predicted = policy.predicted.time_saved if policy and policy.predicted else None
     if predicted and run.info.kind == "profile":
-        # The verdict's own first sentence is long, and names layers.
+        # The verdict's own first sentence may be long, and name layers.
         plain = f"The recommended policy should save {predicted:.0%} of training time."
-        said = [*widgets.headline(plain), html.P(prose(report.verdict), className="soft")]
+        said = widgets.headline(f"{plain} {report.verdict.removeprefix(plain).strip()}")
     savings = {
         "Predicted saving": shown(predicted, ".0%"),
         **_exact_and_lossy(run),

@@ -85,7 +85,7 @@ def _tree(builder: PageBuilder, run: CachedRun) -> Any:
         "frozen too."
     )
     figures = {
-        "Time per step": milliseconds(time.step_ms) if time else None,
+        "A typical step": milliseconds(time.step_ms) if time else None,
         "Backward share of a step": shown(time.backward_share if time else None, ".0%"),
     }
     eager = time is not None and time.layers_timed_eagerly

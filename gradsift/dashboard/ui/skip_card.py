@@ -13,7 +13,7 @@ from gradsift.dashboard.figures.skips import skip_map
 from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.policy import Rule
-from gradsift.records import some_of
+from gradsift.records import label
 
 
 def exactness(exact: bool) -> html.Span:
@@ -38,10 +38,10 @@ def skip_card(
     )
 
 
-def _apart(rule: Rule, layers: Sequence[str]) -> html.P:
-    does = (
-        f"saves work in {some_of(layers)}, without skipping any layer."
-        if layers
-        else "has no layer in which it can save work."
-    )
-    return html.P([exactness(rule.exact), " The rule ", html.Code(rule.kind), f" {does}"])
+def _apart(rule: Rule, layers: Sequence[str]) -> html.P | html.Details:
+    start = [exactness(rule.exact), " The rule ", html.Code(rule.kind)]
+    if not layers:
+        return html.P([*start, " has no layer in which it can save work."])
+    where = label(layers[0]) if len(layers) == 1 else f"{len(layers):,} layers"
+    does = html.Summary([*start, f" saves work in {where}, without skipping any layer."])
+    return html.Details([does, html.P(", ".join(map(label, layers)), className="soft")])

@@ -9,7 +9,7 @@ from typing import Any
 
 from dash import html
 
-from gradsift.records import RunInfo
+from gradsift.records import RunInfo, in_digits
 
 #: The legend of every heat map.
 HEAT_KEYS = {"unmeasured": "not measured", "broken": "NaN or infinite"}
@@ -79,7 +79,8 @@ def bullets(lines: Iterable[Any], kind: str = "notes") -> html.Ul | None:
 def shown(value: float | None, spec: str, unit: str = "") -> str | None:
     if value is None:
         return None
-    return "NaN" if math.isnan(value) else f"{value:{spec}}{unit}".replace("-", "−", value < 0)
+    text = f"{in_digits(value, spec)}{unit}"
+    return "NaN" if math.isnan(value) else text.replace("-", "−", value < 0)
 
 
 def run_name(info: RunInfo) -> str:

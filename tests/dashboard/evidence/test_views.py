@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -43,6 +44,18 @@ def test_times_never_have_an_exponent():
         *("0", "0", "0.0012", "0.75", "12.8", "1,000", "1,200", "1,234,568")
     ]
     assert [seconds(s) for s in (0.194, 120.4)] == ["0.19 s", "120 s"]
+
+
+def test_a_large_loss_is_written_in_digits():
+    loss, model = 1234.5, nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    with gradsift.profile(model, optimizer):
+        for step in range(40):
+            optimizer.zero_grad()
+            (0 * model(torch.ones(1)).sum() + (loss if step == 30 else 2 + step % 2)).backward()
+            optimizer.step()
+    said = text(parts(RunCache(locate(None)), "/runs/1/timeline?step=30")["step"])
+    assert "Loss1,234" in said and "to 1,234" in said
 
 
 _WORDS = st.sampled_from(["encoder", "decoder", "layers", "1", "10", "x" * 30, "a_b" * 9, "<>", ""])
@@ -192,8 +205,10 @@ def test_zero_rows_are_shown_and_their_saving_is_exact():
     rules = [{"kind": "rows"}, {"kind": "freeze", "layers": "tokens"}]
     predicted = {"time_saved": round(exact, 2) + 0.07}
     mixed = gradsift.Policy(format=1, rules=rules, predicted=predicted)
-    with_report(run, policy=mixed, findings=(), verdict="", advice="")
+    verdict = f"The recommended policy should save {predicted['time_saved']:.0%} of training time."
+    with_report(run, policy=mixed, findings=(), verdict=verdict, advice=verdict)
     said = text(parts(cache, "/runs/1")["verdict"])
+    assert said.count(verdict) == 1
     assert exact > 0.1 and f"Exact part{exact:.0%}Part that may cost quality7%" in said
     for layer, expected in {"head": ["exact"], "tokens": ["may cost quality"]}.items():
         rules = parts(cache, f"/runs/1/layer?name={layer}")["treatment"]
