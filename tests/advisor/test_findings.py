@@ -188,6 +188,22 @@ def test_full_batch_descent_repeats_itself_or_overshoots(lr, kind, severity):
     assert len({"redundant", "oscillating"} & {finding.kind for finding in findings()}) == 1
 
 
+@pytest.mark.parametrize("lr", [0.01, 1.99])
+def test_a_seldom_used_layer_is_not_judged_by_its_one_reading(lr):
+    model = nn.ModuleList(nn.Linear(4, 1, bias=False) for _ in range(2))
+    for layer in model:
+        nn.init.constant_(layer.weight, 1.01)
+    optimizer = torch.optim.SGD(model.parameters(), lr)
+    with gradsift.profile(model, optimizer):
+        for step in range(49):
+            optimizer.zero_grad()
+            used = model if step in (39, 40) else model[:1]
+            sum((layer(torch.eye(4)) - 1).square().sum() for layer in used).div(2).backward()
+            optimizer.step()
+    judged = [one.layers for one in findings() if one.kind in ("redundant", "oscillating")]
+    assert judged == [("0",)]
+
+
 def test_similar_heads():
     case, model, optimizer = zoo.start("pre_ln")
     attention = model.blocks[1].attn

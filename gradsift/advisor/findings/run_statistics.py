@@ -105,9 +105,11 @@ class RunStatistics:
         """The layers whose median over the representative steps passes a test, each with it."""
         if not self.long_enough:
             return None
-        rows = representative_steps(self.data, series)
-        usual = np.array(medians(series.values[rows]), dtype=float)
-        flags = test(series.values) & test(usual)
+        later = series.values[representative_steps(self.data, series)]
+        usual = np.array(medians(later), dtype=float)
+        # A seldom used expert has a reading or two, which may be anything by chance.
+        often_read = 2 * np.isfinite(later).sum(axis=0) > len(later)
+        flags = test(series.values) & test(usual) & often_read
         found = self.flagged_at_any_step(series, flags, names)
         if found is None:
             return None
