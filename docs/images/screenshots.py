@@ -1,4 +1,4 @@
-"""Redraws the pictures here from `gradsift demo --quick`, served on a new database."""
+"""Redraws the pictures here from `gradsift demo`, served on a new database."""
 
 import shutil
 import sys
@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 #: The address, the theme and the height.
 PICTURES = {
-    "overview": ("/runs/1", "light", 910),
+    "overview": ("/runs/1", "light", 825),
     "timeline": ("/runs/1/timeline", "light", 1000),
     "model": ("/runs/1/model", "light", 720),
     "redundancy": ("/runs/1/redundancy?statistic=snr", "dark", 1440),

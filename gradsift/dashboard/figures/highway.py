@@ -71,7 +71,7 @@ def _cosine_chart(
     up = base.axis(title, tickvals=list(range(len(ticks))), ticktext=ticks)
     shapes = [base.dashed_line("y", float(_nines(wanted)), f"{wanted:g}")]
     if k is not None:
-        shapes.append(base.dashed_line("x", k, f"k = {k}"))
+        shapes.append(base.dashed_line("x", k, f"k = {k}", under=k > 0))
     return _chart(traces, _K, up, *shapes)
 
 

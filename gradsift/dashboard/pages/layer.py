@@ -131,7 +131,7 @@ def _treatment(builder: PageBuilder, run: CachedRun, name: str) -> list[Any]:
     said = []
     for one in rules_touching(report.policy, model, name, run.data.graph) if report.policy else ():
         rule = one.rule
-        reason = rule.reason and f" The rule's reason covers all of its layers. {rule.reason}"
+        reason = rule.reason and f" The reason for the whole rule: {rule.reason}"
         title = f"Rule {one.number}, {rule.kind.replace('_', ' ')}"
         link = builder.link(title, builder.links.run(run.info.id, "policy"))
         does = f": {rule.describe()}{_from(rule.after)}. "
