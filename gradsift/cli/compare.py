@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from gradsift import api
-from gradsift.advisor import Comparison, units
+from gradsift import api, units
+from gradsift.advisor import Comparison
 from gradsift.advisor.comparison.metric_names import is_bookkeeping
 from gradsift.advisor.comparison.outcomes import final_in_words
 from gradsift.cli import printing

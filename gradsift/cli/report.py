@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from gradsift.advisor import Report
 from gradsift.advisor.findings import check_of
 from gradsift.advisor.recommendation.choice import Considered
-from gradsift.advisor.units import milliseconds, size
 from gradsift.cli.printing import line, number, table
 from gradsift.records import Finding, label, some_of
+from gradsift.units import milliseconds, size
 
 _LAYERS_SHOWN = 10
 _KERNELS_SHOWN = 5

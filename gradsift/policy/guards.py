@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from gradsift.policy.section import Section
 from gradsift.policy.values import Interval, Point, Share
-from gradsift.records import in_digits
+from gradsift.units import in_digits
 
 #: Steps between readings.
 READ_EVERY = 10

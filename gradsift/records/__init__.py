@@ -7,7 +7,6 @@ from gradsift.records.event import Event, Events
 from gradsift.records.finding import Finding, Severity
 from gradsift.records.graph import Graph, Node
 from gradsift.records.model import Branch, Engine, Model, Parameter, ancestors, label, some_of
-from gradsift.records.numbers import in_digits
 from gradsift.records.probe import SCOPES, Level, PassTimes, Probe, RecurrentTiming
 from gradsift.records.run import DETAILED_STEPS, RunData, RunInfo, RunKind, Status, once_per_run
 from gradsift.records.series import Flags, Floats, Integers, Row, Series
@@ -87,7 +86,6 @@ __all__ = [
     "TrialRun",
     "UnfinishedTrial",
     "ancestors",
-    "in_digits",
     "label",
     "once_per_run",
     "some_of",

@@ -234,7 +234,7 @@ def test_it_stands_aside_without_zero_rows_and_comes_back_for_them(monkeypatch):
             assert step >= 62 or torch.equal(layer.weight, twin.weight)
     assert counted == [0, 1, 2, 31, *range(62, 96)]
     assert gradsift.load().frame("skips").step.tolist() == [62, 63, 64]
-    assert "no comparable step" in report(read_run(locate(None))).verdict
+    assert "No comparable step" in report(read_run(locate(None))).verdict
 
 
 def test_a_compiled_model_is_refused():

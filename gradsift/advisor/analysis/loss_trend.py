@@ -7,7 +7,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from gradsift.records import LOSS, Floats, Metric, RunData, Series, in_digits, once_per_run
+from gradsift.records import LOSS, Floats, Metric, RunData, Series, once_per_run
+from gradsift.units import in_digits
 
 _FEWEST = 15
 # A difference counts from this many standard errors.

@@ -6,8 +6,8 @@ import statistics
 from collections import Counter
 from typing import NamedTuple
 
-from gradsift.advisor.units import milliseconds
 from gradsift.records import RunData, Step
+from gradsift.units import milliseconds
 
 
 class SlowestRank(NamedTuple):

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradsift.advisor.comparison.outcomes import mean
-from gradsift.records import Mode, in_digits
+from gradsift.records import Mode
+from gradsift.units import in_digits
 
 # How often a policy that equals its control is called better. At this level, three seeds still
 # find a lead of three standard deviations 88% of the time.

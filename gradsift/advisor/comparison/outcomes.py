@@ -16,7 +16,8 @@ from gradsift.advisor.comparison.metric_names import is_held_out
 from gradsift.errors import GradsiftError
 from gradsift.policy import Policy
 from gradsift.policy.schema import from_text
-from gradsift.records import Floats, Integers, Metric, RunData, in_digits, once_per_run
+from gradsift.records import Floats, Integers, Metric, RunData, once_per_run
+from gradsift.units import in_digits
 
 #: A value that is logged for every batch is read as its mean over this many steps.
 WINDOW = 20

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from gradsift.advisor import units
+from gradsift import units
 from gradsift.advisor.comparison import drift
 from gradsift.advisor.comparison.differences import Difference
 from gradsift.advisor.comparison.metric_names import in_words

@@ -8,15 +8,8 @@ import numpy as np
 
 from gradsift.advisor.findings.check import Observation, check
 from gradsift.advisor.findings.run_statistics import FlaggedLayers, RunStatistics
-from gradsift.records import (
-    DEAD_AFTER,
-    FP16_RANGE,
-    SATURATED_AFTER,
-    Flags,
-    Series,
-    in_digits,
-    label,
-)
+from gradsift.records import DEAD_AFTER, FP16_RANGE, SATURATED_AFTER, Flags, Series, label
+from gradsift.units import in_digits
 
 # Healthy ReLU networks can lose half of a layer's units, and more.
 _DEAD, _SATURATED = 0.85, 0.85

@@ -15,7 +15,8 @@ from gradsift.advisor.analysis.layers import (
 from gradsift.advisor.analysis.spikes import Spike, spikes
 from gradsift.advisor.findings.check import Observation, check
 from gradsift.advisor.findings.run_statistics import FlaggedLayers, RunStatistics
-from gradsift.records import Flags, Series, in_digits, some_of
+from gradsift.records import Flags, Series, some_of
+from gradsift.units import in_digits
 
 _EXPLODING_GROWTH = 100
 _EXPLODING_NORM = 1e6

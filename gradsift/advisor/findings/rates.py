@@ -15,7 +15,7 @@ from gradsift.advisor.analysis.layers import (
 from gradsift.advisor.analysis.loss_trend import losses
 from gradsift.advisor.findings.check import Observation, check
 from gradsift.advisor.findings.run_statistics import FlaggedLayers, RunStatistics
-from gradsift.records import in_digits
+from gradsift.units import in_digits
 
 _FEWEST_STEPS = 50
 # A rate under this share of its peak has ended. Two decays by a tenth each leave it above that.

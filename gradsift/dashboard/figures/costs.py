@@ -13,10 +13,10 @@ import numpy as np
 from gradsift.advisor.analysis.kernels import Bound
 from gradsift.advisor.analysis.layers import ModuleTime
 from gradsift.advisor.analysis.step_time import StepTime
-from gradsift.advisor.units import milliseconds
 from gradsift.dashboard.figures import base
 from gradsift.dashboard.figures.base import Figure, numbers
 from gradsift.records import ancestors, label
+from gradsift.units import milliseconds
 
 PHASES = {
     "forward": ("forward", base.ORANGE),

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from gradsift.advisor.units import size
 from gradsift.dashboard.figures import base, thinning
 from gradsift.dashboard.figures.base import Figure, numbers
 from gradsift.dashboard.figures.names import shortened
 from gradsift.records import Floats, Integers
 from gradsift.statistics.labels import Labels
+from gradsift.units import size
 
 _MOST_POINTS = 400
 _MOST_TICKS, _LONGEST_TICK = 6, 20

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradsift.advisor.units import size
 from gradsift.dashboard.figures import base, thinning
 from gradsift.dashboard.figures.base import Figure, numbers
 from gradsift.dashboard.figures.thinning import Span
 from gradsift.dashboard.figures.timeline import step_line
 from gradsift.records import MAGNITUDE_BINS, MAGNITUDE_EDGES, Floats, Integers, Series, label
 from gradsift.statistics.labels import Labels
+from gradsift.units import size
 
 MOST_ROWS, _MOST_COLUMNS, _MOST_CELLS = 200, 256, 32_000
 _DIVERGING = [

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from dash import html
 
-from gradsift.advisor.units import size
 from gradsift.dashboard.evidence import findings, layer_map
 from gradsift.dashboard.evidence.layer_choice import LayerChoice
 from gradsift.dashboard.evidence.quantities import ACTIVATIONS, by_group
@@ -19,6 +18,7 @@ from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.dashboard.ui.widgets import card, column, hint
 from gradsift.records import DEAD_AFTER, RunData
+from gradsift.units import size
 
 _COLUMNS = [
     column("mean", "Mean", ".2e"),

@@ -10,8 +10,8 @@ from typing import Any
 
 from dash import html
 
-from gradsift import api
-from gradsift.advisor import Comparison, units
+from gradsift import api, units
+from gradsift.advisor import Comparison
 from gradsift.advisor.comparison.outcomes import Outcome, curves, final_in_words, is_exact
 from gradsift.advisor.comparison.verdicts import NO_SAVING
 from gradsift.advisor.cost.preview import skipped

@@ -10,7 +10,6 @@ from dash import html
 from gradsift import statistics
 from gradsift.advisor.analysis.kernels import latest_kernels
 from gradsift.advisor.cost.affected import rules_touching
-from gradsift.advisor.units import milliseconds, size
 from gradsift.dashboard.evidence import findings, kernels
 from gradsift.dashboard.evidence.quantities import ACTIVATIONS, of_gradients
 from gradsift.dashboard.figures import base, lines, maps
@@ -31,6 +30,7 @@ from gradsift.records import (
     label,
 )
 from gradsift.statistics.labels import Labels
+from gradsift.units import milliseconds, size
 
 _TIME = Labels(title="Own time", unit="ms")
 _OF_THE_MODULE = (ZERO_ROWS, "std", DEAD_AFTER, SATURATED_AFTER, FP16_RANGE)

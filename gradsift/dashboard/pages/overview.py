@@ -10,7 +10,6 @@ from gradsift.advisor import Report
 from gradsift.advisor.analysis.thresholds import sentence
 from gradsift.advisor.findings import headline
 from gradsift.advisor.findings.causes import Worst, worst_of
-from gradsift.advisor.units import milliseconds, seconds
 from gradsift.dashboard.evidence import findings
 from gradsift.dashboard.figures import base, costs
 from gradsift.dashboard.figures.lines import Line
@@ -21,6 +20,7 @@ from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.dashboard.ui.widgets import card, hint, prose, shown
 from gradsift.records import LOSS
+from gradsift.units import milliseconds, seconds
 
 
 def draw(builder: PageBuilder, run: CachedRun) -> list[Any]:

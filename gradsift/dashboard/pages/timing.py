@@ -10,7 +10,6 @@ from dash import html
 
 from gradsift.advisor.analysis import ranks
 from gradsift.advisor.analysis.layers import ModuleTime
-from gradsift.advisor.units import milliseconds
 from gradsift.dashboard.evidence import findings, kernels
 from gradsift.dashboard.evidence.layer_choice import LayerChoice
 from gradsift.dashboard.evidence.quantities import STEP_COLUMNS
@@ -24,6 +23,7 @@ from gradsift.dashboard.ui import widgets
 from gradsift.dashboard.ui.page_builder import PageBuilder
 from gradsift.dashboard.ui.widgets import card, column, hint, shown
 from gradsift.records import Finding, ancestors
+from gradsift.units import milliseconds
 
 _WAITS = {
     "communication": ("communication_ms", base.RUST),

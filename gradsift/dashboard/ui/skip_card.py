@@ -39,7 +39,7 @@ def skip_card(
 
 
 def _apart(rule: Rule, layers: Sequence[str]) -> html.P | html.Details:
-    start = [exactness(rule.exact), " The rule ", html.Code(rule.kind)]
+    start: list[Any] = [exactness(rule.exact), " The rule ", html.Code(rule.kind)]
     if not layers:
         return html.P([*start, " has no layer in which it can save work."])
     where = label(layers[0]) if len(layers) == 1 else f"{len(layers):,} layers"

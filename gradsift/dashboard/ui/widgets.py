@@ -9,7 +9,8 @@ from typing import Any
 
 from dash import html
 
-from gradsift.records import RunInfo, in_digits
+from gradsift.records import RunInfo
+from gradsift.units import in_digits
 
 #: The legend of every heat map.
 HEAT_KEYS = {"unmeasured": "not measured", "broken": "NaN or infinite"}

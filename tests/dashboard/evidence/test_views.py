@@ -16,7 +16,6 @@ import gradsift
 from gradsift import advisor
 from gradsift.advisor.analysis import layers
 from gradsift.advisor.analysis.groups import in_execution_order
-from gradsift.advisor.units import milliseconds, seconds
 from gradsift.dashboard import offline
 from gradsift.dashboard.evidence.layer_choice import name_filter
 from gradsift.dashboard.evidence.module_tree import ModuleTree
@@ -26,6 +25,7 @@ from gradsift.dashboard.run_cache import RunCache
 from gradsift.records import Model, Series
 from gradsift.statistics import STATISTICS
 from gradsift.store import locate
+from gradsift.units import milliseconds, seconds
 from tests.command import cli
 from tests.dashboard.evidence.subject import BLOCKS, SPIKE, SPIKED, parts, text, with_report
 from tests.diagnosis.loops import network, trained

@@ -1,4 +1,4 @@
-"""Times and sizes for people, the same on every page and in the terminal."""
+"""Times, sizes and other numbers for people, the same on every page and in the terminal."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 from rich import filesize
 
 _MOST_DECIMALS = 4
+_LONGEST_IN_DIGITS = 1e9
 
 
 def milliseconds(ms: float) -> str:
@@ -20,6 +21,14 @@ def seconds(s: float) -> str:
 def size(count: float) -> str:
     """Of so many bytes."""
     return filesize.decimal(round(count))
+
+
+def in_digits(value: float, spec: str = ".3g") -> str:
+    """As `format` has it, but with no exponent for a number such as 1200."""
+    text = format(value, spec)
+    if "e+" in text and abs(value) < _LONGEST_IN_DIGITS:
+        return format(value, "+,.0f" if spec.startswith("+") else ",.0f")
+    return text
 
 
 def _plain(value: float, digits: int) -> str:
