@@ -134,13 +134,16 @@ def recommend(
     )
 
 
-def _saving(chosen: Candidate, exact: Candidate | None) -> str:
+def saving_sentence(share: float, subject: str = "The recommended policy") -> str:
     # Rounded as in the policy file, or the two could show different percentages.
-    total = f"should save {round(chosen.saving, 3):.0%} of training time."
+    return f"{subject} should save {round(share, 3):.0%} of training time."
+
+
+def _saving(chosen: Candidate, exact: Candidate | None) -> str:
     if exact is None:
-        return f"{chosen.text} {total}"
+        return saving_sentence(chosen.saving, chosen.text)
     return (
-        f"The recommended policy {total} {exact.text} saves {round(exact.saving, 3):.0%} and "
+        f"{saving_sentence(chosen.saving)} {exact.text} saves {round(exact.saving, 3):.0%} and "
         f"changes no gradient. {chosen.text} saves the rest."
     )
 

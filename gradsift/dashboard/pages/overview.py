@@ -10,6 +10,7 @@ from gradsift.advisor import Report
 from gradsift.advisor.analysis.thresholds import sentence
 from gradsift.advisor.findings import headline
 from gradsift.advisor.findings.causes import Worst, worst_of
+from gradsift.advisor.recommendation.choice import saving_sentence
 from gradsift.dashboard.evidence import findings
 from gradsift.dashboard.figures import base, costs
 from gradsift.dashboard.figures.lines import Line
@@ -80,7 +81,7 @@ def _verdict(builder: PageBuilder, run: CachedRun, worst: Worst | None) -> list[
     predicted = policy.predicted.time_saved if policy and policy.predicted else None
     if predicted and run.info.kind == "profile":
         # The verdict's own first sentence may be long, and name layers.
-        plain = f"The recommended policy should save {predicted:.0%} of training time."
+        plain = saving_sentence(predicted)
         said = widgets.headline(f"{plain} {report.verdict.removeprefix(plain).strip()}")
     savings = {
         "Predicted saving": shown(predicted, ".0%"),
